@@ -1,0 +1,5 @@
+//! Lance datasets as DataFusion tables.
+
+mod error;
+
+pub use error::Error;
