@@ -1,0 +1,5 @@
+//! The integration tests: one program, because each further one costs a long link.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod group;
