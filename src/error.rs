@@ -123,9 +123,12 @@ pub(crate) fn without_credentials(location: &str) -> String {
     }
 }
 
-/// Lance's message without the positions in its source code, which mean nothing to a user.
 fn lance_message(error: &lance::Error) -> String {
-    let message = error.to_string();
+    without_source_positions(&error.to_string())
+}
+
+/// A message of Lance's without the positions in its source code, which mean nothing to a user.
+pub(crate) fn without_source_positions(message: &str) -> String {
     let parts = message.split(", ").filter_map(|part| {
         let Some((_, position)) = part.split_once(".rs:") else {
             return Some(part);

@@ -1,0 +1,206 @@
+//! Ranged reads of one data file. Nothing is memory-mapped, so a truncated file is an error.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::buffer::Buffer;
+use datafusion::common::exec_datafusion_err;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::physical_plan::metrics::Count;
+use futures::future::try_join_all;
+use lance::Dataset;
+use lance_io::traits::Reader;
+use lance_table::format::DataFile;
+use tokio::sync::OnceCell;
+
+use crate::error::At;
+
+/// Ranges closer than this many of the store's blocks share a request.
+const BLOCKS_BETWEEN_REQUESTS: u64 = 2;
+/// The first guess at the size of a file's metadata, in the store's blocks.
+const TAIL_BLOCKS: u64 = 4;
+
+/// What is wrong with bytes that do not decode.
+#[derive(Debug)]
+pub(super) struct Damage(String);
+
+pub(super) fn damage(what: &str) -> Damage {
+    Damage(what.to_owned())
+}
+
+impl<E: std::error::Error> From<E> for Damage {
+    fn from(error: E) -> Self {
+        Self(crate::error::without_source_positions(&error.to_string()))
+    }
+}
+
+pub(super) struct FileReader {
+    pub(super) name: Arc<str>,
+    pub(super) size: u64,
+    pub(super) block_size: u64,
+    reader: Box<dyn Reader>,
+    #[cfg(target_os = "linux")]
+    local: Option<std::fs::File>,
+    tail: OnceCell<Fetched>,
+    bytes_read: Count,
+}
+
+impl FileReader {
+    pub(super) async fn open(
+        dataset: &Dataset,
+        file: &DataFile,
+        bytes_read: Count,
+    ) -> Result<Self> {
+        let store = dataset.object_store(file.base_id).await.at(dataset.uri())?;
+        let folder = match file
+            .base_id
+            .and_then(|id| dataset.manifest.base_paths.get(&id))
+        {
+            None => dataset.data_dir(),
+            Some(base) => {
+                let path = base
+                    .extract_path(dataset.session().store_registry())
+                    .at(&base.path)?;
+                if base.is_dataset_root {
+                    path.join("data")
+                } else {
+                    path
+                }
+            }
+        };
+        let path = folder.join(file.path.as_str());
+        let size = match file.file_size_bytes.get() {
+            Some(size) => size.get(),
+            None => store.size(&path).await.at(&path)?,
+        };
+        Ok(Self {
+            name: path.as_ref().into(),
+            size,
+            block_size: store.block_size() as u64,
+            reader: store.open_with_size(&path, size as usize).await.at(&path)?,
+            #[cfg(target_os = "linux")]
+            local: store
+                .has_direct_local_paths()
+                .then(|| std::fs::File::open(lance_io::local::to_local_path(&path)).ok())
+                .flatten(),
+            tail: OnceCell::new(),
+            bytes_read,
+        })
+    }
+
+    pub(super) fn damaged(&self, Damage(what): Damage) -> DataFusionError {
+        damaged_file(&self.name, what)
+    }
+
+    /// Fetches the end of the file, where its metadata is. Later reads are served from it if they can be.
+    pub(super) async fn load_tail(&self) -> Result<()> {
+        let range = self.size.saturating_sub(self.block_size * TAIL_BLOCKS)..self.size;
+        self.tail
+            .get_or_try_init(|| self.fetch(vec![range], 0))
+            .await?;
+        Ok(())
+    }
+
+    pub(super) fn usual_gap(&self) -> u64 {
+        self.block_size * BLOCKS_BETWEEN_REQUESTS
+    }
+
+    /// Reads `ranges`, in one request where they are at most `gap` bytes apart.
+    pub(super) async fn fetch(&self, mut ranges: Vec<Range<u64>>, gap: u64) -> Result<Fetched> {
+        ranges.sort_unstable_by_key(|range| range.start);
+        ranges.dedup_by(|next, request| {
+            let joins = next.start <= request.end.saturating_add(gap);
+            if joins {
+                request.end = request.end.max(next.end);
+            }
+            joins
+        });
+        let mut reads = Vec::with_capacity(ranges.len());
+        for range in ranges {
+            reads.push(async move {
+                self.read(range.clone())
+                    .await
+                    .map(|bytes| (range.start, bytes))
+            });
+        }
+        Ok(Fetched(try_join_all(reads).await?))
+    }
+
+    pub(super) async fn read(&self, range: Range<u64>) -> Result<Buffer> {
+        if range.start > range.end || range.end > self.size {
+            return Err(self.damaged(damage("it points outside itself")));
+        }
+        if range.is_empty() {
+            return Ok(Buffer::default());
+        }
+        if let Some(bytes) = self.tail.get().and_then(|tail| tail.get(&range).ok()) {
+            return Ok(bytes);
+        }
+        let len = (range.end - range.start) as usize;
+        self.bytes_read.add(len);
+        if let Some(bytes) = self.read_cached(range.start, len) {
+            return Ok(bytes);
+        }
+        let read = self
+            .reader
+            .get_range(range.start as usize..range.end as usize)
+            .await;
+        let bytes = read.map_err(lance::Error::from).at(&self.name)?;
+        if bytes.len() != len {
+            return Err(self.damaged(damage("it is truncated")));
+        }
+        Ok(bytes.into())
+    }
+
+    /// Reads on this thread if the operating system has the bytes in memory. That spares two
+    /// thread switches and leaves the bytes in this core's cache, and it never waits for a disk.
+    #[cfg(target_os = "linux")]
+    fn read_cached(&self, offset: u64, len: usize) -> Option<Buffer> {
+        use rustix::io::{ReadWriteFlags, preadv2};
+        let file = self.local.as_ref()?;
+        let mut bytes = arrow::buffer::MutableBuffer::from_len_zeroed(len);
+        let into = &mut [std::io::IoSliceMut::new(&mut bytes)];
+        let read = preadv2(file, into, offset, ReadWriteFlags::NOWAIT).ok()?;
+        (read == len).then(|| bytes.into())
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn read_cached(&self, _offset: u64, _len: usize) -> Option<Buffer> {
+        None
+    }
+}
+
+pub(super) fn damaged_file(name: &str, what: impl Display) -> DataFusionError {
+    exec_datafusion_err!("data file {name} is damaged: {what}")
+}
+
+/// Parts of a file, each with its offset, in order.
+#[derive(Debug, Default)]
+pub(super) struct Fetched(Vec<(u64, Buffer)>);
+
+impl Fetched {
+    pub(super) fn get(&self, range: &Range<u64>) -> Result<Buffer, Damage> {
+        let after = self.0.partition_point(|(start, _)| *start <= range.start);
+        match self.0[..after].last() {
+            Some((start, bytes))
+                if range.start <= range.end && range.end - start <= bytes.len() as u64 =>
+            {
+                let len = (range.end - range.start) as usize;
+                Ok(bytes.slice_with_length((range.start - start) as usize, len))
+            }
+            _ => Err(damage("a page's parts overlap")),
+        }
+    }
+
+    pub(super) fn memory_size(&self) -> usize {
+        self.0.iter().map(|(_, bytes)| bytes.len()).sum()
+    }
+}
+
+#[cfg(test)]
+impl Fetched {
+    pub(super) fn whole(bytes: Buffer) -> Self {
+        Self(vec![(0, bytes)])
+    }
+}

@@ -1,0 +1,76 @@
+//! Expands strings that are compressed with FSST: each byte stands for a symbol of up to eight.
+
+use super::file::{Damage, damage};
+
+/// The next byte stands for itself.
+const ESCAPE: u8 = 255;
+const SYMBOL_BYTES: usize = 8;
+const MAGIC: &[u8] = b"TSSF";
+
+#[derive(Debug)]
+pub(super) struct SymbolTable {
+    symbols: [[u8; SYMBOL_BYTES]; 256],
+    lengths: [u8; 256],
+}
+
+impl SymbolTable {
+    /// A header, the symbols, then their lengths. `None` if the writer left the strings as they are.
+    pub(super) fn parse(bytes: &[u8]) -> Result<Option<Box<Self>>, Damage> {
+        let invalid = || damage("an FSST symbol table is invalid");
+        let (header @ [count, _, _, flags, ..], body) =
+            bytes.split_first_chunk::<8>().ok_or_else(invalid)?;
+        if !header.ends_with(MAGIC) {
+            return Err(invalid());
+        }
+        if flags & 1 == 0 {
+            return Ok(None);
+        }
+        let count = usize::from(*count);
+        let (symbols, lengths) = body
+            .split_at_checked(count * SYMBOL_BYTES)
+            .ok_or_else(invalid)?;
+        let lengths = lengths.get(..count).ok_or_else(invalid)?;
+        if lengths
+            .iter()
+            .any(|length| usize::from(*length) > SYMBOL_BYTES)
+        {
+            return Err(invalid());
+        }
+        let mut table = Box::new(Self {
+            symbols: [[0; SYMBOL_BYTES]; 256],
+            lengths: [0; 256],
+        });
+        table.symbols[..count].copy_from_slice(symbols.as_chunks().0);
+        table.lengths[..count].copy_from_slice(lengths);
+        Ok(Some(table))
+    }
+
+    /// Expands `codes` to the start of `out`. Afterwards `starts[i]` is where the text of `codes[i]`
+    /// begins, and `starts[codes.len()]` is the length. One loop over many strings has no branch
+    /// to mispredict at the end of each.
+    pub(super) fn expand(&self, codes: &[u8], out: &mut Vec<u8>, starts: &mut Vec<u32>) {
+        if out.len() < (codes.len() + 1) * SYMBOL_BYTES {
+            out.resize((codes.len() + 1) * SYMBOL_BYTES, 0);
+        }
+        if starts.len() <= codes.len() {
+            starts.resize(codes.len() + 1, 0);
+        }
+        let (out, starts) = (out.as_mut_slice(), &mut starts[..=codes.len()]);
+        let (mut read, mut written) = (0, 0);
+        while let Some(&code) = codes.get(read) {
+            starts[read] = written as u32;
+            read += 1;
+            if code != ESCAPE {
+                out[written..written + SYMBOL_BYTES]
+                    .copy_from_slice(&self.symbols[usize::from(code)]);
+                written += usize::from(self.lengths[usize::from(code)]);
+            } else if let Some(&byte) = codes.get(read) {
+                starts[read] = written as u32;
+                out[written] = byte;
+                read += 1;
+                written += 1;
+            }
+        }
+        starts[codes.len()] = written as u32;
+    }
+}

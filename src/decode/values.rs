@@ -1,0 +1,175 @@
+//! Gathers the picked values of successive chunks into one array.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayData, ArrayRef, BooleanArray, BooleanBufferBuilder, make_array};
+use arrow::buffer::{Buffer, NullBuffer, ScalarBuffer};
+use arrow::datatypes::{ArrowNativeType, DataType, i256};
+use arrow::util::bit_util::get_bit;
+
+use super::file::{Damage, damage};
+use super::fsst::SymbolTable;
+use super::layout::integer;
+use super::rows::Picks;
+use super::strings::StringSink;
+
+/// The decompressed values of one chunk. There are at least as many as the chunk has rows.
+pub(super) enum Values<'a> {
+    Fixed {
+        bits: u64,
+        bytes: Buffer,
+    },
+    /// The offsets have not been checked.
+    Variable {
+        offsets: ScalarBuffer<u32>,
+        bytes: Buffer,
+        symbols: Option<&'a SymbolTable>,
+    },
+}
+
+impl Values<'_> {
+    /// Dictionary codes of any width, as 32-bit ones.
+    pub(super) fn into_codes(self) -> Result<Self, Damage> {
+        match self {
+            Self::Fixed { bits: 32, .. } => Ok(self),
+            Self::Fixed {
+                bits: bits @ (8 | 16 | 64),
+                bytes,
+            } => {
+                let codes = bytes
+                    .chunks_exact(bits as usize / 8)
+                    .map(|code| integer::<8>(code, 0));
+                let codes = codes.map(|code| u32::try_from(code).unwrap_or(u32::MAX));
+                Ok(Self::Fixed {
+                    bits: 32,
+                    bytes: codes.collect(),
+                })
+            }
+            _ => Err(damage("dictionary codes are not integers")),
+        }
+    }
+}
+
+pub(super) enum ValueSink {
+    Bits(BooleanBufferBuilder),
+    W1(Vec<u8>),
+    W2(Vec<u16>),
+    W4(Vec<u32>),
+    W8(Vec<u64>),
+    W16(Vec<i128>),
+    W32(Vec<i256>),
+    Strings(StringSink),
+}
+
+impl ValueSink {
+    /// Whether the page reader can make arrays of this type.
+    pub(super) fn supports(data_type: &DataType) -> bool {
+        Self::new(data_type, 0).is_ok()
+    }
+
+    pub(super) fn new(data_type: &DataType, rows: usize) -> Result<Self, Damage> {
+        use DataType::{Binary, Boolean, Interval, LargeBinary, LargeUtf8, Utf8, Utf8View};
+        Ok(match (data_type, data_type.primitive_width()) {
+            (Boolean, _) => Self::Bits(BooleanBufferBuilder::new(rows)),
+            (Utf8View | Utf8 | LargeUtf8 | Binary | LargeBinary, _) => {
+                Self::Strings(StringSink::new(rows))
+            }
+            (Interval(_), _) => return Err(damage("Lance stores no intervals")),
+            (_, Some(1)) => Self::W1(Vec::with_capacity(rows)),
+            (_, Some(2)) => Self::W2(Vec::with_capacity(rows)),
+            (_, Some(4)) => Self::W4(Vec::with_capacity(rows)),
+            (_, Some(8)) => Self::W8(Vec::with_capacity(rows)),
+            (_, Some(16)) => Self::W16(Vec::with_capacity(rows)),
+            (_, Some(32)) => Self::W32(Vec::with_capacity(rows)),
+            _ => return Err(damage("a column's type is not flat")),
+        })
+    }
+
+    pub(super) fn append(&mut self, values: &Values<'_>, picks: &Picks<'_>) -> Result<(), Damage> {
+        use Values::{Fixed, Variable};
+        match (self, values) {
+            (Self::Bits(out), Fixed { bits: 1, bytes }) => match picks {
+                Picks::Run(run) => out.append_packed_range(run.clone(), bytes),
+                Picks::Picked { .. } => picks.iter().for_each(|at| out.append(get_bit(bytes, at))),
+            },
+            (Self::W1(out), Fixed { bits: 8, bytes }) => {
+                gather(out, bytes, picks, u8::from_le_bytes)
+            }
+            (Self::W2(out), Fixed { bits: 16, bytes }) => {
+                gather(out, bytes, picks, u16::from_le_bytes)
+            }
+            (Self::W4(out), Fixed { bits: 32, bytes }) => {
+                gather(out, bytes, picks, u32::from_le_bytes)
+            }
+            (Self::W8(out), Fixed { bits: 64, bytes }) => {
+                gather(out, bytes, picks, u64::from_le_bytes)
+            }
+            (Self::W16(out), Fixed { bits: 128, bytes }) => {
+                gather(out, bytes, picks, i128::from_le_bytes)
+            }
+            (Self::W32(out), Fixed { bits: 256, bytes }) => {
+                gather(out, bytes, picks, i256::from_le_bytes)
+            }
+            (
+                Self::Strings(out),
+                Variable {
+                    offsets,
+                    bytes,
+                    symbols,
+                },
+            ) => {
+                out.append(offsets, bytes, *symbols, picks)?;
+            }
+            _ => return Err(damage("a page's values are not of the column's type")),
+        }
+        Ok(())
+    }
+
+    pub(super) fn finish(
+        self,
+        data_type: &DataType,
+        nulls: Option<NullBuffer>,
+    ) -> Result<ArrayRef, Damage> {
+        match self {
+            Self::Bits(mut bits) => Ok(Arc::new(BooleanArray::new(bits.finish(), nulls))),
+            Self::W1(values) => primitives(values, data_type, nulls),
+            Self::W2(values) => primitives(values, data_type, nulls),
+            Self::W4(values) => primitives(values, data_type, nulls),
+            Self::W8(values) => primitives(values, data_type, nulls),
+            Self::W16(values) => primitives(values, data_type, nulls),
+            Self::W32(values) => primitives(values, data_type, nulls),
+            Self::Strings(strings) => strings.finish(data_type, nulls),
+        }
+    }
+}
+
+fn gather<T, const N: usize>(
+    out: &mut Vec<T>,
+    bytes: &[u8],
+    picks: &Picks<'_>,
+    read: impl Fn([u8; N]) -> T,
+) {
+    let (values, _) = bytes.as_chunks::<N>();
+    match picks {
+        Picks::Run(run) => out.extend(values[run.clone()].iter().map(|value| read(*value))),
+        Picks::Picked { rows, first_row } => {
+            out.extend(
+                rows.iter()
+                    .map(|row| read(values[(row - first_row) as usize])),
+            );
+        }
+    }
+}
+
+fn primitives<T: ArrowNativeType>(
+    values: Vec<T>,
+    data_type: &DataType,
+    nulls: Option<NullBuffer>,
+) -> Result<ArrayRef, Damage> {
+    let builder = ArrayData::builder(data_type.clone())
+        .len(values.len())
+        .nulls(nulls);
+    Ok(make_array(
+        builder.add_buffer(Buffer::from_vec(values)).build()?,
+    ))
+}

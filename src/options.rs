@@ -1,0 +1,29 @@
+//! The settings of a scan.
+
+use datafusion::common::config::ConfigExtension;
+use datafusion::common::extensions_options;
+
+extensions_options! {
+    /// How Lance tables are read.
+    ///
+    /// A session that has these as an option extension accepts `SET lance.<field> = ..`. Options
+    /// given to a provider replace the session's for that table.
+    pub struct LanceOptions {
+        /// Most rows in a batch. By default, `datafusion.execution.batch_size`.
+        pub batch_size: Option<usize>, default = None
+        /// Bytes that one scan reads ahead, over all its partitions.
+        pub io_buffer_size: usize, default = 256 << 20
+        /// Read the columns that no filter needs only for the rows that pass.
+        pub late_materialization: bool, default = true
+        /// Use statistics to skip data and to inform the optimizer.
+        pub use_statistics: bool, default = true
+        /// Use the dataset's scalar indexes to skip data.
+        pub use_scalar_indexes: bool, default = true
+        /// Show string columns as `Utf8View`. It is fixed when a table is registered.
+        pub string_views: bool, default = true
+    }
+}
+
+impl ConfigExtension for LanceOptions {
+    const PREFIX: &'static str = "lance";
+}

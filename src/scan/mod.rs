@@ -1,0 +1,31 @@
+//! The scan: from a version, columns and filters to record batches.
+//!
+//! 1. `spec` says what is wanted, and `plan` narrows the rows to read with statistics, indexes and
+//!    the limit. The result, an access plan, is plain data.
+//! 2. `exec` shares that among partitions and answers the optimizer.
+//! 3. Each partition cuts its share into `morsels`, `filter`s them, and `stream`s what is left.
+
+mod access;
+mod dynamic;
+mod exec;
+mod explain;
+mod filter;
+mod index;
+mod metrics;
+mod morsels;
+mod ordering;
+mod plan;
+mod projection;
+mod spec;
+mod statistics;
+mod step;
+mod stream;
+mod tasks;
+mod vetting;
+mod witness;
+
+pub(crate) use exec::LanceScanExec;
+pub(crate) use plan::{ScanCaches, ScanPlan};
+pub(crate) use spec::{ScanSpec, can_push_down};
+pub use tasks::{ScanTask, ScanTasks};
+pub(crate) use vetting::install;

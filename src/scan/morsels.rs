@@ -1,0 +1,220 @@
+//! Cuts a partition's share into morsels, the rows that are filtered together.
+//!
+//! A morsel is made only when the stream asks for it, so the latest dynamic filters can still skip
+//! its zones, and a fragment with no zone left is never opened.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use arrow::compute::SortOptions;
+use datafusion::error::Result;
+use roaring::RoaringBitmap;
+use tokio::sync::OnceCell;
+
+use super::access::{AccessPlan, FragmentRanges};
+use super::filter::{Measured, RowFilter};
+use super::metrics::ScanMetrics;
+use super::plan::ScanPlan;
+use crate::decode::{FragmentReader, ReadContext, Rows};
+use crate::stats::{Predicate, Zone, zone_rows};
+
+pub(super) struct OpenFragment {
+    pub(super) position: usize,
+    pub(super) reader: FragmentReader,
+    pub(super) deleted: OnceCell<RoaringBitmap>,
+}
+
+pub(super) struct Morsel {
+    pub(super) fragment: Arc<OpenFragment>,
+    pub(super) rows: Rows,
+    pub(super) steps: Vec<Measured>,
+}
+
+pub(super) struct Morsels {
+    plan: Arc<ScanPlan>,
+    context: Arc<ReadContext>,
+    metrics: ScanMetrics,
+    filter: RowFilter,
+    zones_per_morsel: usize,
+    best_first: Option<(usize, SortOptions)>,
+    fragments: std::vec::IntoIter<FragmentRanges>,
+    current: Option<Current>,
+}
+
+struct Current {
+    ranges: FragmentRanges,
+    open: Option<Arc<OpenFragment>>,
+    /// The zones of each morsel to come.
+    windows: VecDeque<Vec<u32>>,
+}
+
+impl Morsels {
+    /// With `best_first`, the rows that a top-k on that column wants come early, which soon makes
+    /// its filter tight. Otherwise morsels are in storage order.
+    pub(super) fn new(
+        plan: Arc<ScanPlan>,
+        context: Arc<ReadContext>,
+        metrics: ScanMetrics,
+        filter: RowFilter,
+        share: &AccessPlan,
+        zones_per_morsel: usize,
+        best_first: Option<(usize, SortOptions)>,
+    ) -> Self {
+        let mut fragments = share.0.clone();
+        if let Some((column, options)) = best_first {
+            sort_best_first(&mut fragments, options, |fragment| {
+                plan.stats(column, fragment.position)?.whole().cloned()
+            });
+        }
+        Self {
+            plan,
+            context,
+            metrics,
+            filter,
+            zones_per_morsel,
+            best_first,
+            fragments: fragments.into_iter(),
+            current: None,
+        }
+    }
+
+    fn begin(&self, ranges: FragmentRanges) -> Current {
+        let (plan, position) = (&self.plan, ranges.position);
+        // Zones that match whole are kept apart from the others, so they need no filtering.
+        let matches_whole = |zone: u32| {
+            let mut predicates = self.filter.fixed_predicates();
+            predicates.all(|predicate| {
+                plan.outcomes(predicate, position, Some(zone))
+                    .is_always_true()
+            })
+        };
+        let zones: Vec<_> = ranges
+            .zones()
+            .into_iter()
+            .map(|zone| (zone, matches_whole(zone)))
+            .collect();
+        let windows = zones
+            .chunk_by(|a, b| a.1 == b.1)
+            .flat_map(|alike| alike.chunks(self.zones_per_morsel));
+        let mut windows: Vec<Vec<_>> = windows
+            .map(|window| window.iter().map(|(zone, _)| *zone).collect())
+            .collect();
+        if let Some((column, options)) = self.best_first {
+            sort_best_first(&mut windows, options, |window| {
+                let stats = plan.stats(column, position)?;
+                Zone::union(window.iter().map(|zone| stats.zone(*zone)))
+            });
+        }
+        Current {
+            ranges,
+            open: None,
+            windows: windows.into(),
+        }
+    }
+
+    fn try_next(&mut self) -> Result<Option<Morsel>> {
+        loop {
+            let window = self
+                .current
+                .as_mut()
+                .and_then(|current| current.windows.pop_front());
+            match window {
+                Some(zones) => {
+                    self.filter.refresh()?;
+                    if let Some(morsel) = self.morsel(zones) {
+                        return Ok(Some(morsel));
+                    }
+                }
+                None => match self.fragments.next() {
+                    Some(ranges) => self.current = Some(self.begin(ranges)),
+                    None => return Ok(None),
+                },
+            }
+        }
+    }
+
+    fn morsel(&mut self, mut zones: Vec<u32>) -> Option<Morsel> {
+        let (plan, metrics, current) = (&self.plan, &self.metrics, self.current.as_mut()?);
+        let (ranges, position) = (&current.ranges, current.ranges.position);
+        let ranges_in = |zone: &u32| ranges.within(zone_rows(*zone, u32::MAX));
+        let outcomes =
+            |predicate: &Predicate, zone: &u32| plan.outcomes(predicate, position, Some(*zone));
+        zones.retain(|zone| {
+            let may_match = self
+                .filter
+                .dynamic_predicates()
+                .all(|predicate| outcomes(predicate, zone).may_be_true);
+            if !may_match {
+                metrics.zones_skipped_at_runtime.add(1);
+                metrics.add_skipped(
+                    plan,
+                    position,
+                    1,
+                    ranges_in(zone).map(|range| range.len() as u64).sum(),
+                );
+            }
+            may_match
+        });
+        if zones.is_empty() {
+            return None;
+        }
+        let rows = Rows::from_ranges(&zones.iter().flat_map(ranges_in).collect::<Vec<_>>());
+        let is_settled = |predicate: &Predicate| {
+            zones
+                .iter()
+                .all(|zone| outcomes(predicate, zone).is_always_true())
+        };
+        if !plan.spec.filters.is_empty() && self.filter.fixed_predicates().all(is_settled) {
+            metrics.zones_matched_whole.add(zones.len());
+        }
+        metrics.zones_read.add(zones.len());
+        metrics.rows_read.add(rows.len());
+        let fragment = current.open.get_or_insert_with(|| {
+            metrics.fragments_read.add(1);
+            let reader = FragmentReader::new(
+                Arc::clone(&self.context),
+                position,
+                plan.sizes[position].rows,
+            );
+            Arc::new(OpenFragment {
+                position,
+                reader,
+                deleted: OnceCell::new(),
+            })
+        });
+        Some(Morsel {
+            fragment: Arc::clone(fragment),
+            rows,
+            steps: self.filter.steps(is_settled),
+        })
+    }
+}
+
+impl Iterator for Morsels {
+    type Item = Result<Morsel>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.try_next().transpose()
+    }
+}
+
+/// Parts of which nothing is known go last.
+fn sort_best_first<T>(parts: &mut [T], options: SortOptions, summary: impl Fn(&T) -> Option<Zone>) {
+    parts.sort_by_cached_key(|part| {
+        let summary = summary(part);
+        let has_early_nulls =
+            options.nulls_first && summary.as_ref().is_some_and(|zone| zone.nulls > 0);
+        let extremes = summary.and_then(|zone| zone.extremes);
+        let is_unknown = extremes.is_none();
+        let (min, max) = extremes
+            .map(|found| (found.min, Reverse(found.max)))
+            .unzip();
+        (
+            !has_early_nulls,
+            is_unknown,
+            min.filter(|_| !options.descending),
+            max,
+        )
+    });
+}

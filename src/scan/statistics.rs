@@ -1,0 +1,121 @@
+//! What the optimizer is told of a scan's rows. A figure is exact only if it is.
+
+use arrow::datatypes::DataType;
+use datafusion::common::stats::Precision;
+use datafusion::common::{ColumnStatistics, ScalarValue, Statistics};
+
+use super::plan::ScanPlan;
+use crate::stats::{Bound, Zone};
+
+/// A guess at a value whose type does not fix its size.
+const VARIABLE_WIDTH: usize = 32;
+/// Days since 1970 whose text has a four-digit year, and so sorts as they do.
+const FOUR_DIGIT_YEARS: std::ops::RangeInclusive<Bound> =
+    Bound::Int(-719_162)..=Bound::Int(2_932_896);
+
+/// DataFusion casts exact bounds along with their column and takes the results for exact, though
+/// `'10' < '9'`. `is_never_cast` says that the plan has been checked for that.
+pub(super) fn of(plan: &ScanPlan, is_never_cast: bool) -> Statistics {
+    let fragments = &plan.access.0;
+    let summaries: Vec<_> = (0..plan.columns.len())
+        .map(|column| plan.summary(column, fragments))
+        .collect();
+    let (mut live, mut is_counted, mut has_deletions) = (0.0, plan.all_rows_match, false);
+    for fragment in fragments {
+        let size = plan.sizes[fragment.position];
+        live += fragment.rows() as f64 * f64::from(size.rows - size.deleted) / f64::from(size.rows);
+        has_deletions |= size.deleted > 0;
+        is_counted &= size.deleted == 0 || plan.is_whole(fragment);
+    }
+    if !plan.all_rows_match && plan.indexes.is_empty() {
+        live = (live
+            * plan
+                .predicate()
+                .selectivity(&|column| summaries[column].as_ref()))
+        .max(1.0);
+    }
+    let rows = (live.round() as usize).min(plan.spec.limit.unwrap_or(usize::MAX));
+    let num_rows = if is_counted {
+        Precision::Exact(rows)
+    } else {
+        Precision::Inexact(rows)
+    };
+
+    let columns = plan.spec.output.iter().map(|column| {
+        let field = &plan.spec.columns[*column].field;
+        let mut statistics = ColumnStatistics::new_unknown();
+        let width = field
+            .data_type()
+            .primitive_width()
+            .unwrap_or(VARIABLE_WIDTH);
+        statistics.byte_size = Precision::Inexact(rows.saturating_mul(width));
+        if let Some(summary) = &summaries[*column] {
+            let is_exact = is_counted && !has_deletions && summary.rows == rows as u64;
+            statistics.null_count = match summary.nulls {
+                nulls if is_exact || nulls == 0 => Precision::Exact(nulls as usize),
+                nulls => {
+                    Precision::Inexact((nulls as f64 / summary.rows as f64 * rows as f64) as usize)
+                }
+            };
+            if let Some((min, max, are_values)) = bounds(summary, field.data_type()) {
+                let is_exact = is_exact
+                    && are_values
+                    && (is_never_cast || survives_casts(summary, field.data_type()));
+                let precision = if is_exact {
+                    Precision::Exact
+                } else {
+                    Precision::Inexact
+                };
+                (statistics.min_value, statistics.max_value) = (precision(min), precision(max));
+            }
+        } else if !field.is_nullable() {
+            statistics.null_count = Precision::Exact(0);
+        }
+        statistics
+    });
+    let column_statistics: Vec<_> = columns.collect();
+    let bytes = column_statistics
+        .iter()
+        .filter_map(|column| column.byte_size.get_value());
+    let total_byte_size =
+        Precision::Inexact(bytes.fold(0, |total: usize, bytes| total.saturating_add(*bytes)));
+    Statistics {
+        num_rows,
+        total_byte_size,
+        column_statistics,
+    }
+}
+
+/// The least and greatest value, and whether `min` and `max` would return just these.
+fn bounds(summary: &Zone, data_type: &DataType) -> Option<(ScalarValue, ScalarValue, bool)> {
+    let extremes = summary.extremes.as_ref()?;
+    let (min, max) = (
+        extremes.min.to_scalar(data_type)?,
+        extremes.max.to_scalar(data_type)?,
+    );
+    // DataFusion's interval arithmetic has no place for NaN or infinity.
+    let is_finite = |value: &ScalarValue| match value.cast_to(&DataType::Float64) {
+        Ok(ScalarValue::Float64(Some(value))) => value.is_finite(),
+        _ => false,
+    };
+    let is_plain = !matches!(data_type, DataType::Dictionary(..));
+    (is_plain && (!data_type.is_floating() || (is_finite(&min) && is_finite(&max)))).then_some((
+        min,
+        max,
+        extremes.exact,
+    ))
+}
+
+/// Whether every cast of these values keeps their order.
+fn survives_casts(summary: &Zone, data_type: &DataType) -> bool {
+    summary
+        .extremes
+        .as_ref()
+        .is_some_and(|found| match data_type {
+            DataType::Boolean => true,
+            DataType::Date32 => {
+                FOUR_DIGIT_YEARS.contains(&found.min) && FOUR_DIGIT_YEARS.contains(&found.max)
+            }
+            _ => found.min == found.max,
+        })
+}

@@ -1,0 +1,381 @@
+//! Runs one partition: filter each morsel, fetch the other columns for its surviving rows, decode.
+//!
+//! From a local disk these steps take turns on the consuming thread, so that bytes are still in the
+//! core's cache when they are decoded. From an object store, the first two run ahead as tasks.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use arrow::array::{BooleanBufferBuilder, RecordBatch, RecordBatchOptions};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::SortOptions;
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::TaskContext;
+use datafusion::execution::memory_pool::MemoryConsumer;
+use futures::stream::BoxStream;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use lance::dataset::fragment::FileFragment;
+use roaring::RoaringBitmap;
+
+use super::access::AccessPlan;
+use super::dynamic::DynamicFilter;
+use super::filter::RowFilter;
+use super::metrics::ScanMetrics;
+use super::morsels::{Morsel, Morsels, OpenFragment};
+use super::plan::ScanPlan;
+use super::step::{Role, Step};
+use crate::decode::{Held, ReadContext, Rows};
+use crate::error::At;
+use crate::stats::{ZONE_ROWS, zones_of};
+
+const LOCAL_MORSEL_ZONES: usize = 4;
+const REMOTE_MORSEL_ZONES: usize = 32;
+const MOST_FETCH_BYTES: usize = 8 << 20;
+const MOST_FETCHES_AHEAD: usize = 8;
+
+/// What one partition is to do.
+#[derive(Clone)]
+pub(super) struct Work {
+    pub(super) plan: Arc<ScanPlan>,
+    pub(super) share: Arc<AccessPlan>,
+    pub(super) partitions: usize,
+    pub(super) dynamic: Vec<DynamicFilter>,
+    pub(super) best_first: Option<(usize, SortOptions)>,
+    pub(super) limit: Option<usize>,
+    pub(super) metrics: ScanMetrics,
+}
+
+struct Reader {
+    plan: Arc<ScanPlan>,
+    metrics: ScanMetrics,
+    batch_rows: usize,
+    fetch_bytes: usize,
+    is_local: bool,
+    learns: bool,
+}
+
+/// Rows of the output columns that are fetched at once.
+struct Slice {
+    fragment: Arc<OpenFragment>,
+    fetched_rows: Rows,
+    rows: Rows,
+    held: Held,
+}
+
+impl Work {
+    pub(super) fn run(self, task: Arc<TaskContext>) -> BoxStream<'static, Result<RecordBatch>> {
+        stream::once(self.start(task)).try_flatten().boxed()
+    }
+
+    async fn start(
+        self,
+        task: Arc<TaskContext>,
+    ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
+        let Self {
+            plan,
+            metrics,
+            limit,
+            ..
+        } = self;
+        let (dataset, options) = (&plan.dataset, &plan.spec.options);
+        let is_local = dataset
+            .object_store(None)
+            .await
+            .at(dataset.uri())?
+            .has_direct_local_paths();
+        let buffer_bytes = options.io_buffer_size.div_ceil(self.partitions);
+        // A filtered limit may be met at any moment, and what was read ahead would be wasted.
+        let stops_early = limit.is_some() && !plan.all_rows_match;
+        let ahead = match is_local || stops_early {
+            true => 1,
+            false => (buffer_bytes / (2 * MOST_FETCH_BYTES)).clamp(1, MOST_FETCHES_AHEAD),
+        };
+        let context = Arc::new(ReadContext::new(
+            Arc::clone(dataset),
+            Arc::clone(&plan.columns),
+            Arc::clone(&plan.caches.metadata),
+            metrics.bytes_read.clone(),
+            MemoryConsumer::new("LanceScanExec").register(task.memory_pool()),
+            buffer_bytes,
+        ));
+        let filter = RowFilter::new(&plan, &self.dynamic)?;
+        let zones = if is_local {
+            LOCAL_MORSEL_ZONES
+        } else {
+            REMOTE_MORSEL_ZONES
+        };
+        let morsels = Morsels::new(
+            Arc::clone(&plan),
+            context,
+            metrics.clone(),
+            filter,
+            &self.share,
+            zones,
+            self.best_first,
+        );
+        let reader = Arc::new(Reader {
+            batch_rows: options
+                .batch_size
+                .unwrap_or(task.session_config().batch_size()),
+            fetch_bytes: buffer_bytes.min(MOST_FETCH_BYTES),
+            is_local,
+            learns: limit.is_none(),
+            plan,
+            metrics,
+        });
+        let (filtering, fetching) = (Arc::clone(&reader), Arc::clone(&reader));
+        let slices = run_ahead(stream::iter(morsels), ahead, move |morsel| {
+            Arc::clone(&filtering).filter(morsel)
+        });
+        let slices = slices
+            .map_ok(|slices| stream::iter(slices).map(Ok))
+            .try_flatten();
+        let slices = with_limit(slices, limit);
+        let fetched = run_ahead(slices, ahead, move |slice| {
+            Arc::clone(&fetching).fetch(slice)
+        });
+        Ok(fetched
+            .map_ok(move |slice| stream::iter(Arc::clone(&reader).batches(slice)))
+            .try_flatten()
+            .boxed())
+    }
+}
+
+/// Maps `items` in order, with up to `ahead` in progress. Dropping the stream ends them.
+fn run_ahead<T, U, F>(
+    items: impl Stream<Item = Result<T>> + Send + 'static,
+    ahead: usize,
+    mut work: impl FnMut(T) -> F + Send + 'static,
+) -> BoxStream<'static, Result<U>>
+where
+    T: Send + 'static,
+    U: Send + 'static,
+    F: Future<Output = Result<U>> + Send + 'static,
+{
+    if ahead == 1 {
+        return items.and_then(work).boxed();
+    }
+    let tasks = items.map_ok(move |item| {
+        let task = SpawnedTask::spawn(work(item));
+        async move {
+            task.await
+                .map_err(|error| DataFusionError::ExecutionJoin(error.into()))?
+        }
+    });
+    tasks.try_buffered(ahead).boxed()
+}
+
+/// Ends as soon as `limit` rows have passed, without asking `slices` for more.
+fn with_limit(
+    slices: impl Stream<Item = Result<Slice>> + Send + 'static,
+    limit: Option<usize>,
+) -> BoxStream<'static, Result<Slice>> {
+    let Some(limit) = limit else {
+        return slices.boxed();
+    };
+    let limited = stream::try_unfold((slices.boxed(), limit), |(mut slices, wanted)| async move {
+        let next = if wanted == 0 {
+            None
+        } else {
+            slices.try_next().await?
+        };
+        Ok(next.map(|mut slice| {
+            slice.rows = slice.rows.slice(0, wanted);
+            slice.fetched_rows = slice.fetched_rows.within(&(0..slice.rows.span().end));
+            let wanted = wanted - slice.rows.len();
+            (slice, (slices, wanted))
+        }))
+    });
+    limited.boxed()
+}
+
+impl Reader {
+    async fn filter(
+        self: Arc<Self>,
+        Morsel {
+            fragment,
+            rows: all,
+            steps,
+        }: Morsel,
+    ) -> Result<Vec<Slice>> {
+        // A filter that passes nothing produces no batch to yield at.
+        tokio::task::consume_budget().await;
+        let mut held = Held::default();
+        let mut columns: Vec<_> = steps
+            .iter()
+            .flat_map(|measured| measured.step.columns.clone())
+            .collect();
+        columns.sort_unstable();
+        columns.dedup();
+        self.fetch_early(&fragment, columns, &all, &mut held)
+            .await?;
+
+        let live = self.without_deleted(&fragment, all).await?;
+        let mut rows = live.clone();
+        for measured in steps {
+            if rows.is_empty() {
+                break;
+            }
+            let started = Instant::now();
+            let kept = rows.filter(
+                &self
+                    .evaluate(&measured.step, &fragment, &rows, &mut held)
+                    .await?,
+            );
+            measured.report(rows.len(), kept.len(), started.elapsed());
+            if measured.step.role == Role::Optional {
+                self.metrics
+                    .rows_removed_by_dynamic_filters
+                    .add(rows.len() - kept.len());
+            }
+            rows = kept;
+        }
+
+        let is_late = self.plan.spec.options.late_materialization;
+        let wanted = if is_late { rows.clone() } else { live };
+        if wanted.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut slice_rows =
+            self.fetch_bytes / fragment.reader.width(&self.plan.spec.output).await?.max(1);
+        if self.is_local {
+            slice_rows = slice_rows.min(self.batch_rows.max(ZONE_ROWS as usize));
+        }
+        if slice_rows > self.batch_rows {
+            slice_rows -= slice_rows % self.batch_rows;
+        }
+        let slices = wanted.pieces(slice_rows).map(|fetched_rows| Slice {
+            fragment: Arc::clone(&fragment),
+            rows: rows.within(&fetched_rows.span()),
+            fetched_rows,
+            held: held.clone(),
+        });
+        Ok(slices.collect())
+    }
+
+    /// Fetches filter columns for all of a morsel's rows where that pays: from an object store, to
+    /// wait once; and where a column has no statistics, to learn them.
+    async fn fetch_early(
+        &self,
+        fragment: &OpenFragment,
+        mut columns: Vec<usize>,
+        rows: &Rows,
+        held: &mut Held,
+    ) -> Result<()> {
+        let unlearned = |column: usize| self.unlearned(fragment, column, rows);
+        columns.retain(|column| !self.is_local || unlearned(*column).is_some());
+        if columns.is_empty()
+            || fragment.reader.width(&columns).await? * rows.len() > self.fetch_bytes
+        {
+            return Ok(());
+        }
+        fragment.reader.fetch(&columns, rows, held).await?;
+        for column in columns {
+            if let Some(stats) = unlearned(column) {
+                stats.learn(
+                    rows.span().start,
+                    &fragment.reader.decode(column, rows, held)?,
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// The column's statistics, if reading `rows` could add to them.
+    fn unlearned(
+        &self,
+        fragment: &OpenFragment,
+        column: usize,
+        rows: &Rows,
+    ) -> Option<&crate::stats::ColumnStats> {
+        let (Rows::Run(run), true) = (rows, self.learns) else {
+            return None;
+        };
+        let stats = self.plan.stats(column, fragment.position)?;
+        zones_of(run)
+            .any(|zone| stats.zone(zone).is_none())
+            .then_some(stats)
+    }
+
+    async fn without_deleted(&self, fragment: &OpenFragment, rows: Rows) -> Result<Rows> {
+        let (dataset, stored) = (&self.plan.dataset, self.plan.fragment(fragment.position));
+        if stored.deletion_file.is_none() {
+            return Ok(rows);
+        }
+        let load = || async {
+            let deletions = FileFragment::new(Arc::clone(dataset), stored.clone())
+                .get_deletion_vector()
+                .await;
+            let deletions = deletions.at(format!("{}, fragment {}", dataset.uri(), stored.id))?;
+            Ok::<_, DataFusionError>(
+                deletions.map_or_else(RoaringBitmap::new, |found| found.as_ref().into()),
+            )
+        };
+        let deleted = fragment.deleted.get_or_try_init(load).await?;
+        Ok(rows.without(deleted))
+    }
+
+    async fn evaluate(
+        &self,
+        step: &Step,
+        fragment: &OpenFragment,
+        rows: &Rows,
+        held: &mut Held,
+    ) -> Result<BooleanBuffer> {
+        let reader = &fragment.reader;
+        let fetch_rows = self.fetch_bytes / reader.width(&step.columns).await?.max(1);
+        let mut passes = BooleanBufferBuilder::new(rows.len());
+        for part in rows.clone().pieces(fetch_rows) {
+            // Columns too wide to fetch at once are not kept either.
+            let mut briefly = (part.len() < rows.len()).then(|| held.clone());
+            let held = briefly.as_mut().unwrap_or(held);
+            reader.fetch(&step.columns, &part, held).await?;
+            for batch in part.pieces(ZONE_ROWS as usize) {
+                step.evaluate(reader, &batch, held, |verdicts| {
+                    passes.append_buffer(verdicts)
+                })?;
+            }
+        }
+        Ok(passes.finish())
+    }
+
+    async fn fetch(self: Arc<Self>, mut slice: Slice) -> Result<Slice> {
+        if !slice.fetched_rows.is_empty() {
+            slice
+                .fragment
+                .reader
+                .fetch(&self.plan.spec.output, &slice.fetched_rows, &mut slice.held)
+                .await?;
+        }
+        Ok(slice)
+    }
+
+    fn batches(self: Arc<Self>, slice: Slice) -> impl Iterator<Item = Result<RecordBatch>> {
+        let Slice {
+            fragment,
+            rows,
+            held,
+            ..
+        } = slice;
+        rows.pieces(self.batch_rows).map(move |rows| {
+            let spec = &self.plan.spec;
+            let arrays = spec.output.iter().map(|column| {
+                let array = fragment.reader.decode(*column, &rows, &held)?;
+                if fragment.reader.reads_pages(*column) {
+                    self.metrics.values_from_page_reader.add(rows.len());
+                }
+                if let Some(stats) = self.unlearned(&fragment, *column, &rows) {
+                    stats.learn(rows.span().start, &array);
+                }
+                Ok(array)
+            });
+            let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
+            Ok(RecordBatch::try_new_with_options(
+                Arc::clone(&spec.schema),
+                arrays.collect::<Result<_>>()?,
+                &options,
+            )?)
+        })
+    }
+}

@@ -1,0 +1,105 @@
+//! Adds statistics to the data files that lack them.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::error::{DataFusionError, Result};
+use futures::{StreamExt, TryStreamExt, stream};
+use lance::Dataset;
+use lance::dataset::fragment::{FileFragment, FragReadConfig};
+use lance_core::datatypes::Schema as LanceSchema;
+use lance_table::format::{DataFile, Fragment};
+
+use super::cache::StatsCache;
+use super::collect::{FileStats, StatsCollector};
+use super::store::{folder_of, record};
+use super::zone::ZONE_ROWS;
+use crate::dataset::{Location, StoredColumn, fragment_sizes};
+use crate::error::At;
+
+/// An interrupted run keeps the packs that it finished.
+const FILES_PER_PACK: usize = 1024;
+const BATCH_BYTES: u64 = 16 << 20;
+
+/// A data file, as a fragment of its own, and the fields to read from it.
+struct Job {
+    fragment: Fragment,
+    file: DataFile,
+    field_ids: Vec<i32>,
+}
+
+/// Returns how many data files of this version were read.
+pub(crate) async fn analyze(dataset: &Arc<Dataset>) -> Result<usize> {
+    let jobs = files_without_statistics(dataset).await?;
+    let count = jobs.len();
+    let (store, root) = folder_of(dataset).await?;
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let dataset = Arc::clone(dataset);
+    let mut packs = stream::iter(jobs)
+        .map(move |job| SpawnedTask::spawn(read_file(Arc::clone(&dataset), job)))
+        .buffer_unordered(threads)
+        .map(|joined| joined.map_err(|error| DataFusionError::ExecutionJoin(error.into()))?)
+        .try_chunks(FILES_PER_PACK)
+        .boxed();
+    while let Some(files) = packs.next().await {
+        record(&store, &root, files.map_err(|failed| failed.1)?).await?;
+    }
+    Ok(count)
+}
+
+async fn files_without_statistics(dataset: &Arc<Dataset>) -> Result<Vec<Job>> {
+    let sizes = fragment_sizes(dataset).await?;
+    let tops = dataset.schema().fields.iter();
+    let leaves: Vec<_> = tops.flat_map(StoredColumn::leaves).collect();
+    let known = StatsCache::default().load(dataset, &sizes, &leaves).await;
+    let mut jobs = Vec::new();
+    for (index, (fragment, size)) in dataset.fragments().iter().zip(&sizes).enumerate() {
+        for file in &fragment.files {
+            let lacking = leaves.iter().zip(&known).filter(|(leaf, stats)| {
+                let is_here = matches!(leaf.locate(fragment), Location::File { file: at, .. } if at.path == file.path);
+                is_here && !stats[index].as_ref().is_some_and(|stats| stats.is_stored)
+            });
+            let field_ids: Vec<_> = lacking.map(|(leaf, _)| leaf.field.id).collect();
+            if field_ids.is_empty() {
+                continue;
+            }
+            // Without deletions and overlays, because older versions read these rows too.
+            let mut fragment = fragment.clone();
+            fragment.files = vec![file.clone()];
+            fragment.overlays.clear();
+            fragment.deletion_file = None;
+            fragment.physical_rows = Some(size.rows as usize);
+            jobs.push(Job {
+                fragment,
+                file: file.clone(),
+                field_ids,
+            });
+        }
+    }
+    Ok(jobs)
+}
+
+async fn read_file(dataset: Arc<Dataset>, job: Job) -> Result<FileStats> {
+    let name = format!("{}, data file {}", dataset.uri(), job.file.path);
+    let projection: LanceSchema = dataset.schema().project_by_ids(&job.field_ids, true);
+    let rows = job.fragment.physical_rows.unwrap_or(0).max(1) as u64;
+    let row_bytes = job
+        .file
+        .file_size_bytes
+        .get()
+        .map_or(0, |size| size.get() / rows);
+    let batch_rows = (BATCH_BYTES / row_bytes.max(1)).clamp(1, ZONE_ROWS.into()) as u32;
+
+    let fragment = FileFragment::new(Arc::clone(&dataset), job.fragment);
+    let reader = fragment
+        .open(&projection, FragReadConfig::default())
+        .await
+        .at(&name)?;
+    let mut batches = reader.read_all(batch_rows).await.at(&name)?.buffered(2);
+    let mut collector = StatsCollector::new(&Schema::from(&projection));
+    while let Some(batch) = batches.try_next().await.at(&name)? {
+        collector.push(&batch)?;
+    }
+    Ok(collector.finish_as_read(&job.file, dataset.schema()))
+}

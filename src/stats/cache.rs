@@ -1,0 +1,178 @@
+//! The statistics of one table that are in memory: loaded from packs, or learned by scans.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use arrow::datatypes::Field;
+use futures::future::join_all;
+use lance::Dataset;
+use lance_io::object_store::ObjectStore;
+use lance_object_store::ObjectMeta;
+use lance_object_store::path::Path;
+use lance_table::format::DataFile;
+use tokio::sync::Mutex;
+
+use super::column::{ColumnStats, FileIdentity};
+use super::store::{self, PackReader, ReadError};
+use crate::dataset::{FragmentSize, Location, StoredColumn};
+
+/// How often to list again when a pack was merged away between listing and reading.
+const LISTINGS: usize = 3;
+
+/// One column's statistics in each fragment, in the manifest's order.
+pub(crate) type FragmentStats = Arc<[Option<Arc<ColumnStats>>]>;
+
+#[derive(Debug, Default)]
+pub(crate) struct StatsCache(Mutex<Loaded>);
+
+#[derive(Debug, Default)]
+struct Loaded {
+    /// By column index and file name.
+    columns: HashMap<u32, HashMap<String, Vec<Arc<ColumnStats>>>>,
+    /// `None` for a pack that cannot be read.
+    packs: HashMap<Path, Option<PackReader>>,
+}
+
+impl StatsCache {
+    /// The statistics of `columns`. Where a file has none stored, the entry is one that scans fill
+    /// in. A failure to read packs costs only their statistics.
+    pub(crate) async fn load(
+        &self,
+        dataset: &Dataset,
+        sizes: &[FragmentSize],
+        columns: &[StoredColumn],
+    ) -> Vec<FragmentStats> {
+        let mut loaded = self.0.lock().await;
+        let (found, lacking) = loaded.look_up(dataset, sizes, columns);
+        if lacking.is_empty() {
+            return found;
+        }
+        let lacking: Vec<_> = lacking.into_iter().collect();
+        if let Err(error) = loaded.read_packs(dataset, &lacking).await {
+            log::warn!("scanning without statistics: {error}");
+        }
+        loaded.look_up(dataset, sizes, columns).0
+    }
+}
+
+impl Loaded {
+    /// What is in memory, and the column indexes that some file has nothing stored for.
+    fn look_up(
+        &mut self,
+        dataset: &Dataset,
+        sizes: &[FragmentSize],
+        columns: &[StoredColumn],
+    ) -> (Vec<FragmentStats>, BTreeSet<u32>) {
+        let mut lacking = BTreeSet::new();
+        let mut found = Vec::new();
+        for column in columns {
+            // A scan sees JSON as text, but its stored statistics have no bounds.
+            let can_learn = !lance_arrow::json::is_json_field(&Field::from(&column.field));
+            let fragments = dataset.fragments().iter().zip(sizes);
+            let stats = fragments.map(|(fragment, size)| match column.locate(fragment) {
+                Location::File { file, slot } => {
+                    let stats = self.entry(file, slot, size.rows, column);
+                    if !stats.is_stored {
+                        lacking.insert(slot);
+                    }
+                    (stats.is_stored || can_learn).then_some(stats)
+                }
+                Location::Absent => Some(Arc::new(ColumnStats::all_null(size.rows))),
+                Location::Composite => None,
+            });
+            found.push(stats.collect());
+        }
+        (found, lacking)
+    }
+
+    fn entry(
+        &mut self,
+        file: &DataFile,
+        slot: u32,
+        rows: u32,
+        column: &StoredColumn,
+    ) -> Arc<ColumnStats> {
+        let by_name = self.columns.entry(slot).or_default();
+        let mut known = by_name.get(&file.path).into_iter().flatten();
+        if let Some(stats) = known.find(|stats| stats.describes(file, rows, column)) {
+            return Arc::clone(stats);
+        }
+        let identity = Arc::new(FileIdentity::new(file, rows));
+        let blank = Arc::new(ColumnStats::blank(
+            identity,
+            column.field.logical_type.to_string(),
+        ));
+        by_name
+            .entry(file.path.clone())
+            .or_default()
+            .push(Arc::clone(&blank));
+        blank
+    }
+
+    async fn read_packs(
+        &mut self,
+        dataset: &Dataset,
+        slots: &[u32],
+    ) -> datafusion::error::Result<()> {
+        let (store, root) = store::folder_of(dataset).await?;
+        for _ in 0..LISTINGS {
+            let listed = store::list(&store, &root).await?;
+            // Taken out while in use: if this future is dropped, the packs are read afresh.
+            let mut known = std::mem::take(&mut self.packs);
+            let mut reads = Vec::new();
+            for meta in &listed {
+                match known.remove(&meta.location) {
+                    Some(None) => drop(self.packs.insert(meta.location.clone(), None)),
+                    reader => reads.push(read_pack(&store, meta, reader.flatten(), slots)),
+                }
+            }
+            let mut missed = false;
+            for (path, read) in join_all(reads).await {
+                match read {
+                    Ok((reader, columns)) => {
+                        self.insert(columns);
+                        self.packs.insert(path, Some(reader));
+                    }
+                    Err(ReadError::Unreadable) => drop(self.packs.insert(path, None)),
+                    Err(ReadError::Store(lance_object_store::Error::NotFound { .. })) => {
+                        missed = true
+                    }
+                    Err(ReadError::Store(error)) => log::warn!("could not read {path}: {error}"),
+                }
+            }
+            if !missed {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn insert(&mut self, columns: Vec<(u32, ColumnStats)>) {
+        for (slot, stats) in columns {
+            let by_name = self.columns.entry(slot).or_default();
+            let known = by_name.entry(stats.file.name.clone()).or_default();
+            known.retain(|old| old.file != stats.file || old.logical_type != stats.logical_type);
+            // Ahead of anything learned.
+            known.insert(0, Arc::new(stats));
+        }
+    }
+}
+
+type PackColumns = (PackReader, Vec<(u32, ColumnStats)>);
+
+async fn read_pack(
+    store: &ObjectStore,
+    meta: &ObjectMeta,
+    reader: Option<PackReader>,
+    slots: &[u32],
+) -> (Path, Result<PackColumns, ReadError>) {
+    let read = async {
+        let mut reader = match reader {
+            Some(reader) => reader,
+            None => PackReader::open(store, meta).await?,
+        };
+        let columns = reader.take_columns(store, slots).await?;
+        Ok((reader, columns))
+    };
+    (meta.location.clone(), read.await)
+}

@@ -1,0 +1,29 @@
+//! Statistics of data files: collected on write, stored under `_stats/`, used to prune.
+//!
+//! An entry describes every physical row of one column of one data file. Data files never change,
+//! so an entry needs no commit and holds for every version. Statistics are advisory: where they
+//! are missing or damaged, a scan reads the data. `docs/storage.md` describes the format.
+
+mod analyze;
+mod bound;
+pub(crate) mod bucket;
+mod cache;
+mod collect;
+mod column;
+mod compile;
+mod extremes;
+mod order;
+mod pack;
+mod predicate;
+mod store;
+mod zone;
+
+pub(crate) use analyze::analyze;
+pub(crate) use bound::Bound;
+pub(crate) use cache::{FragmentStats, StatsCache};
+pub(crate) use collect::{FileStats, StatsCollector};
+pub(crate) use column::{Bucket, ColumnStats};
+pub(crate) use order::SortKey;
+pub(crate) use predicate::{Facts, Outcomes, Predicate};
+pub(crate) use store::{record, retain, retain_in};
+pub(crate) use zone::{ZONE_ROWS, Zone, zone_rows, zones_of};
