@@ -2,16 +2,23 @@
 
 mod dataset;
 mod decode;
+mod dml;
 mod error;
+mod factory;
 mod group;
 mod options;
 mod provider;
 mod scan;
 mod stats;
+mod write;
 
 pub use dataset::TableVersion;
 pub use error::Error;
+pub use factory::LanceTableFactory;
 pub use group::{BatchStreamGrouper, DataFrameExt};
+pub use lance::Dataset;
+pub use lance::dataset::{WriteDestination, WriteMode, WriteParams};
 pub use options::LanceOptions;
 pub use provider::LanceTableProvider;
 pub use scan::{ScanTask, ScanTasks};
+pub use write::{CommitBuilder, InsertBuilder, Transaction, write_dataset};

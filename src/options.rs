@@ -1,10 +1,10 @@
-//! The settings of a scan.
+//! The settings of scans and writes.
 
-use datafusion::common::config::ConfigExtension;
+use datafusion::common::config::{ConfigExtension, ConfigOptions};
 use datafusion::common::extensions_options;
 
 extensions_options! {
-    /// How Lance tables are read.
+    /// How Lance tables are read and written.
     ///
     /// A session that has these as an option extension accepts `SET lance.<field> = ..`. Options
     /// given to a provider replace the session's for that table.
@@ -21,6 +21,19 @@ extensions_options! {
         pub use_scalar_indexes: bool, default = true
         /// Show string columns as `Utf8View`. It is fixed when a table is registered.
         pub string_views: bool, default = true
+        /// Sync a write's local files to the disk before it is acknowledged.
+        pub sync_writes: bool, default = true
+        /// Most partitions that one write may have.
+        pub max_partitions: usize, default = 100_000
+        /// Bytes of rows that a write holds back before it spills them to a temporary file.
+        pub write_buffer_size: usize, default = 256 << 20
+    }
+}
+
+impl LanceOptions {
+    /// The options of a session, or the defaults if it has none.
+    pub(crate) fn of(config: &ConfigOptions) -> Self {
+        config.extensions.get().cloned().unwrap_or_default()
     }
 }
 

@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{DFSchema, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
+use datafusion::logical_expr::dml::InsertOp;
 use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
@@ -21,7 +22,7 @@ use crate::dataset::{self, SystemColumn, Table, TableVersion};
 use crate::error::without_credentials;
 use crate::options::LanceOptions;
 use crate::scan::{LanceScanExec, ScanCaches, ScanPlan, ScanSpec, ScanTasks, can_push_down};
-use crate::stats;
+use crate::{dml, stats, write};
 
 /// A Lance dataset as a table: register it, then `SELECT` from it and `INSERT` into it.
 ///
@@ -147,6 +148,18 @@ impl LanceTableProvider {
         self.fragments.as_deref()
     }
 
+    /// This table's own options, or else the session's.
+    pub(crate) fn options(&self, session: &dyn Session) -> LanceOptions {
+        self.options
+            .clone()
+            .unwrap_or_else(|| LanceOptions::of(session.config_options()))
+    }
+
+    pub(crate) fn with_string_views(self, string_views: bool) -> Self {
+        let table = self.table.clone().with_string_views(string_views);
+        self.with_table(table)
+    }
+
     fn with_table(self, table: Table) -> Self {
         let stored = table.schema();
         let system = self
@@ -169,27 +182,25 @@ impl LanceTableProvider {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> Result<ScanPlan> {
-        let options = self
-            .options
-            .as_ref()
-            .or_else(|| session.config_options().extensions.get());
         let spec = ScanSpec::new(
             session,
             &self.schema,
             projection,
             filters,
             limit,
-            options.cloned().unwrap_or_default(),
+            self.options(session),
         )?;
         let dataset = self.table.snapshot(session).await?;
-        ScanPlan::new(
+        let mut plan = ScanPlan::new(
             dataset,
             Arc::clone(&self.caches),
             spec,
             filters,
             self.fragments(),
         )
-        .await
+        .await?;
+        plan.is_pinned = self.table.is_pinned();
+        Ok(plan)
     }
 }
 
@@ -239,5 +250,35 @@ impl TableProvider for LanceTableProvider {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let plan = self.plan(session, projection, filters, limit).await?;
         Ok(Arc::new(LanceScanExec::new(plan, session.config_options())))
+    }
+
+    async fn insert_into(
+        &self,
+        session: &dyn Session,
+        input: Arc<dyn ExecutionPlan>,
+        operation: InsertOp,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        if operation == InsertOp::Replace {
+            return dml::plan_replace(session, self, input).await;
+        }
+        let (options, overwrite) = (self.options(session), operation == InsertOp::Overwrite);
+        write::plan_insert(session, &self.table, &options, input, overwrite).await
+    }
+
+    async fn delete_from(&self, _: &dyn Session, _: Vec<Expr>) -> Result<Arc<dyn ExecutionPlan>> {
+        Err(dml::not_installed("DELETE"))
+    }
+
+    async fn update(
+        &self,
+        _: &dyn Session,
+        _: Vec<(String, Expr)>,
+        _: Vec<Expr>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        Err(dml::not_installed("UPDATE"))
+    }
+
+    async fn truncate(&self, session: &dyn Session) -> Result<Arc<dyn ExecutionPlan>> {
+        dml::plan_truncate(session, &self.table, &self.options(session)).await
     }
 }

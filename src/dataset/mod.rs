@@ -1,9 +1,10 @@
 //! A Lance dataset as a table: which version a query sees, and how its columns map to SQL.
 
 mod column;
+mod registered;
 mod schema;
 mod sizes;
-mod stores;
+pub(crate) mod stores;
 mod table;
 
 pub(crate) use column::{Location, StoredColumn, struct_leaves};

@@ -10,7 +10,7 @@ use datafusion::common::internal_datafusion_err;
 use datafusion::error::Result;
 use lance_arrow::ARROW_EXT_NAME_KEY;
 use lance_arrow::json::{convert_lance_json_to_arrow, has_json_fields, lance_json_to_arrow_json};
-use lance_core::datatypes::Field as LanceField;
+use lance_core::datatypes::{Field as LanceField, LANCE_UNENFORCED_PRIMARY_KEY};
 
 /// A column that Lance computes for each row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,6 +49,16 @@ impl SystemColumn {
 
 /// A top-level column as SQL sees it: JSON as text, a blob as its bytes, strings as views.
 pub(crate) fn sql_field(stored: &LanceField, string_views: bool) -> Field {
+    let mut field = sql_type(stored, string_views);
+    // The key and the layout describe this table, not the rows that a query takes from it.
+    let is_of_table = |key: &str| {
+        key.starts_with("datafusion-lance:") || key.starts_with(LANCE_UNENFORCED_PRIMARY_KEY)
+    };
+    field.metadata_mut().retain(|key, _| !is_of_table(key));
+    field
+}
+
+fn sql_type(stored: &LanceField, string_views: bool) -> Field {
     if stored.is_blob_v2() {
         let mut metadata = stored.metadata.clone();
         metadata.remove(ARROW_EXT_NAME_KEY);

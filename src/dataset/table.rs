@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use super::schema::sql_field;
+use super::stores;
 use crate::error::{At, without_credentials};
 
 /// The version of a dataset that a table shows.
@@ -162,12 +163,10 @@ impl Table {
 
     async fn newest(&self) -> Result<Arc<Dataset>> {
         let known = Arc::clone(&self.seen.lock().newest);
-        let mut dataset = Dataset::clone(&known);
-        dataset.checkout_latest().await.at(self.uri())?;
+        let dataset = stores::latest(&known).await?;
         if Arc::ptr_eq(&dataset.manifest, &known.manifest) {
             return Ok(known);
         }
-        let dataset = Arc::new(dataset);
         self.seen.lock().newest = Arc::clone(&dataset);
         Ok(dataset)
     }

@@ -27,6 +27,8 @@ pub(crate) struct ScanCaches {
 #[derive(Debug, Clone)]
 pub(crate) struct ScanPlan {
     pub(crate) dataset: Arc<Dataset>,
+    /// The version was asked for, so a write that reads it does not depend on later ones.
+    pub(crate) is_pinned: bool,
     pub(crate) spec: ScanSpec,
     pub(crate) access: Arc<AccessPlan>,
     /// Statistics show that every row of `access` passes the filters.
@@ -91,6 +93,7 @@ impl ScanPlan {
         Ok(Self {
             all_rows_match: spec.filters.is_empty(),
             dataset,
+            is_pinned: false,
             spec,
             access: Arc::default(),
             indexes: Vec::new(),

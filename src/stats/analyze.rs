@@ -1,7 +1,9 @@
 //! Adds statistics to the data files that lack them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use arrow::compute::SortOptions;
 use arrow::datatypes::Schema;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::error::{DataFusionError, Result};
@@ -13,6 +15,7 @@ use lance_table::format::{DataFile, Fragment};
 
 use super::cache::StatsCache;
 use super::collect::{FileStats, StatsCollector};
+use super::column::Bucket;
 use super::store::{folder_of, record};
 use super::zone::ZONE_ROWS;
 use crate::dataset::{Location, StoredColumn, fragment_sizes};
@@ -27,11 +30,36 @@ struct Job {
     fragment: Fragment,
     file: DataFile,
     field_ids: Vec<i32>,
+    /// What a writer knows of the file, by top-level column of the table.
+    bucket: Option<(usize, Bucket)>,
+    order: Vec<(usize, SortOptions)>,
 }
 
 /// Returns how many data files of this version were read.
 pub(crate) async fn analyze(dataset: &Arc<Dataset>) -> Result<usize> {
-    let jobs = files_without_statistics(dataset).await?;
+    run(dataset, files_without_statistics(dataset).await?).await
+}
+
+/// Analyzes just the named `files`, each with the bucket that all its rows are in, and records
+/// `order` for those that turn out to be in it.
+pub(crate) async fn analyze_rewritten(
+    dataset: &Arc<Dataset>,
+    files: &HashMap<String, Option<(usize, Bucket)>>,
+    order: &[(usize, SortOptions)],
+) -> Result<usize> {
+    let jobs = files_without_statistics(dataset).await?.into_iter();
+    let jobs = jobs.filter_map(|job| {
+        let (bucket, order) = (*files.get(&job.file.path)?, order.to_vec());
+        Some(Job {
+            bucket,
+            order,
+            ..job
+        })
+    });
+    run(dataset, jobs.collect()).await
+}
+
+async fn run(dataset: &Arc<Dataset>, jobs: Vec<Job>) -> Result<usize> {
     let count = jobs.len();
     let (store, root) = folder_of(dataset).await?;
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
@@ -74,6 +102,8 @@ async fn files_without_statistics(dataset: &Arc<Dataset>) -> Result<Vec<Job>> {
                 fragment,
                 file: file.clone(),
                 field_ids,
+                bucket: None,
+                order: Vec::new(),
             });
         }
     }
@@ -98,6 +128,12 @@ async fn read_file(dataset: Arc<Dataset>, job: Job) -> Result<FileStats> {
         .at(&name)?;
     let mut batches = reader.read_all(batch_rows).await.at(&name)?.buffered(2);
     let mut collector = StatsCollector::new(&Schema::from(&projection));
+    if projection.top_level_field_ids() == dataset.schema().top_level_field_ids() {
+        collector = collector.with_order(job.order);
+        if let Some((column, bucket)) = job.bucket {
+            collector.set_bucket(column, bucket);
+        }
+    }
     while let Some(batch) = batches.try_next().await.at(&name)? {
         collector.push(&batch)?;
     }

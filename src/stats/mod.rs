@@ -18,7 +18,7 @@ mod predicate;
 mod store;
 mod zone;
 
-pub(crate) use analyze::analyze;
+pub(crate) use analyze::{analyze, analyze_rewritten};
 pub(crate) use bound::Bound;
 pub(crate) use cache::{FragmentStats, StatsCache};
 pub(crate) use collect::{FileStats, StatsCollector};

@@ -1,0 +1,363 @@
+//! Plans MERGE INTO as one join, of which each row takes the first clause that applies to it.
+//!
+//! DataFusion plans every expression, as the select list of a query over what that expression may
+//! see: both tables, the source alone, or the target alone.
+
+use std::sync::Arc;
+
+use arrow::datatypes::FieldRef;
+use datafusion::common::{
+    Column, Result, ScalarValue, TableReference, internal_err, not_impl_err, plan_err,
+};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::{Case, Expr, JoinType, LogicalPlan, LogicalPlanBuilder, cast, lit};
+use datafusion::sql::sqlparser::ast::{
+    self, Ident, JoinConstraint, JoinOperator, Merge, MergeAction, MergeClause, MergeClauseKind,
+    MergeInsertKind, SelectItem, SetExpr, Statement, TableFactor, TableWithJoins,
+};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::parser::Parser;
+
+use super::rewrite::{column_of, lance_provider, system_columns, with_addresses};
+use super::sink::{ADDS_ROW, Effects, Sink};
+use super::statement::{assigned_columns, column_names, plan_with_datafusion};
+use crate::LanceTableProvider;
+
+const IN_SOURCE: &str = "change.in_source";
+const CLAUSE: &str = "change.clause";
+/// The column that the parser puts in place of the star of `UPDATE SET *` and `INSERT *`.
+const EVERY_COLUMN: &str = "*";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Both,
+    SourceOnly,
+    TargetOnly,
+}
+
+struct Clause {
+    side: Side,
+    condition: Option<Expr>,
+    /// `None` for DELETE.
+    values: Option<Vec<(String, Expr)>>,
+}
+
+struct Planner<'a> {
+    state: &'a SessionState,
+    merge: &'a Merge,
+    target: LogicalPlan,
+    source: LogicalPlan,
+    provider: LanceTableProvider,
+}
+
+pub(super) async fn plan_merge(state: &SessionState, merge: Merge) -> Result<LogicalPlan> {
+    if merge.output.is_some() || !merge.optimizer_hints.is_empty() {
+        return not_impl_err!("MERGE takes no OUTPUT, RETURNING or hints");
+    }
+    if merge.clauses.is_empty() {
+        return plan_err!("MERGE needs at least one WHEN clause");
+    }
+    let (_, target) = select(state, vec![], &merge.table, None).await?;
+    let (_, source) = select(state, vec![], &merge.source, None).await?;
+    let (name, provider) = target_table(&target)?;
+    let planner = Planner {
+        state,
+        merge: &merge,
+        target,
+        source,
+        provider,
+    };
+    let mut clauses = vec![];
+    for clause in &merge.clauses {
+        clauses.push(planner.clause(clause).await?);
+    }
+    let on = planner
+        .expressions(Side::Both, vec![(*merge.on).clone()])
+        .await?;
+    let updates = clauses
+        .iter()
+        .filter(|clause| clause.side != Side::SourceOnly);
+    let updates: Vec<_> = updates
+        .filter_map(|clause| clause.values.as_ref())
+        .collect();
+    let assigned = updates
+        .iter()
+        .flat_map(|values| values.iter().map(|(name, _)| name.clone()));
+    let effects = Effects {
+        name: "MERGE",
+        inserts: clauses.iter().any(|clause| clause.side == Side::SourceOnly),
+        updates: (!updates.is_empty()).then(|| assigned.collect()),
+    };
+    let query = planner.query(on, &clauses)?;
+    Sink::plan(name, planner.provider, effects, query)
+}
+
+fn target_table(plan: &LogicalPlan) -> Result<(TableReference, LanceTableProvider)> {
+    let found = match plan {
+        LogicalPlan::SubqueryAlias(named) => return target_table(&named.input),
+        LogicalPlan::TableScan(scan) => {
+            lance_provider(&scan.source).map(|p| (scan.table_name.clone(), p))
+        }
+        _ => None,
+    };
+    found.map_or_else(
+        || plan_err!("the target of MERGE must be a Lance table"),
+        Ok,
+    )
+}
+
+impl Planner<'_> {
+    async fn clause(&self, clause: &MergeClause) -> Result<Clause> {
+        let side = match clause.clause_kind {
+            MergeClauseKind::Matched => Side::Both,
+            MergeClauseKind::NotMatched | MergeClauseKind::NotMatchedByTarget => Side::SourceOnly,
+            MergeClauseKind::NotMatchedBySource => Side::TargetOnly,
+        };
+        let condition = self
+            .expressions(side, Vec::from_iter(clause.predicate.clone()))
+            .await?
+            .pop();
+        let table = &self.merge.table;
+        let values = match (&clause.action, side) {
+            (MergeAction::Delete { .. }, Side::Both | Side::TargetOnly) => None,
+            (MergeAction::Update(update), Side::Both | Side::TargetOnly)
+                if update.update_predicate.is_none() && update.delete_predicate.is_none() =>
+            {
+                let names = assigned_columns(self.state, table, &update.assignments)?;
+                let values = update
+                    .assignments
+                    .iter()
+                    .map(|assignment| assignment.value.clone());
+                Some(self.values(side, names, Some(values.collect())).await?)
+            }
+            (MergeAction::Insert(insert), Side::SourceOnly)
+                if insert.insert_predicate.is_none() =>
+            {
+                let mut names = column_names(self.state, table, insert.columns.iter().collect())?;
+                if names.is_empty() {
+                    names = self
+                        .columns()
+                        .iter()
+                        .map(|field| field.name().clone())
+                        .collect();
+                }
+                let values = match &insert.kind {
+                    MergeInsertKind::Row => None,
+                    MergeInsertKind::Values(values) => match &values.rows[..] {
+                        [row] => Some(row.content.clone()),
+                        _ => return plan_err!("the INSERT of a MERGE takes one row of values"),
+                    },
+                };
+                Some(self.values(side, names, values).await?)
+            }
+            _ => return not_impl_err!("MERGE cannot run this clause: {clause}"),
+        };
+        Ok(Clause {
+            side,
+            condition,
+            values,
+        })
+    }
+
+    /// Pairs `names` with `values`, or without any with the source's columns in their order.
+    async fn values(
+        &self,
+        side: Side,
+        names: Vec<String>,
+        values: Option<Vec<ast::Expr>>,
+    ) -> Result<Vec<(String, Expr)>> {
+        let is_column = |name: &str| self.columns().iter().any(|field| field.name() == name);
+        if names == [EVERY_COLUMN] && !is_column(EVERY_COLUMN) && side != Side::TargetOnly {
+            let named = |field: &FieldRef| {
+                Ok((field.name().clone(), column_of(&self.source, field.name())?))
+            };
+            return self.columns().iter().map(named).collect();
+        }
+        if let Some(unknown) = names.iter().find(|name| !is_column(name)) {
+            return plan_err!("the target of MERGE has no column \"{unknown}\"");
+        }
+        let values = match values {
+            Some(values) => self.expressions(side, values).await?,
+            None => self
+                .source
+                .schema()
+                .columns()
+                .into_iter()
+                .map(Expr::Column)
+                .collect(),
+        };
+        if names.len() != values.len() {
+            return plan_err!(
+                "the INSERT of this MERGE has {} columns and {} values",
+                names.len(),
+                values.len()
+            );
+        }
+        Ok(names.into_iter().zip(values).collect())
+    }
+
+    async fn expressions(&self, side: Side, expressions: Vec<ast::Expr>) -> Result<Vec<Expr>> {
+        if expressions.is_empty() {
+            return Ok(vec![]);
+        }
+        let (target, source) = (
+            self.target.schema().columns(),
+            self.source.schema().columns(),
+        );
+        let (from, joined, columns) = match side {
+            Side::Both => (
+                &self.merge.table,
+                Some(&self.merge.source),
+                [target, source].concat(),
+            ),
+            Side::SourceOnly => (&self.merge.source, None, source),
+            Side::TargetOnly => (&self.merge.table, None, target),
+        };
+        let (expressions, input) = select(self.state, expressions, from, joined).await?;
+        if input.schema().columns() != columns {
+            return plan_err!(
+                "the clauses of MERGE cannot use aggregates, window functions or unnest"
+            );
+        }
+        Ok(expressions)
+    }
+
+    fn columns(&self) -> &[FieldRef] {
+        self.provider.table().schema().fields()
+    }
+
+    fn query(&self, on: Vec<Expr>, clauses: &[Clause]) -> Result<LogicalPlan> {
+        let target = with_addresses(&self.target, &self.provider)?;
+        let identity = system_columns(&self.provider)
+            .iter()
+            .map(|name| column_of(&target, name));
+        let identity = identity.collect::<Result<Vec<_>>>()?;
+        let in_target = column_of(&target, lance_core::ROW_ADDR)?.is_not_null();
+        let in_source = Expr::Column(Column::new_unqualified(IN_SOURCE)).is_not_null();
+        let has = |side| clauses.iter().any(|clause| clause.side == side);
+        let join_type = match (has(Side::TargetOnly), has(Side::SourceOnly)) {
+            (false, false) => JoinType::Inner,
+            (true, false) => JoinType::Left,
+            (false, true) => JoinType::Right,
+            (true, true) => JoinType::Full,
+        };
+        let source = with_column(self.source.clone(), lit(true).alias(IN_SOURCE))?.build()?;
+        let joined = LogicalPlanBuilder::from(target.clone()).join_on(source, join_type, on)?;
+
+        // Nested, so that a condition is evaluated only for the rows that its clause is about.
+        let first_of = |side| {
+            let numbered = clauses
+                .iter()
+                .zip(0_u32..)
+                .filter(|(clause, _)| clause.side == side);
+            let arms =
+                numbered.map(|(clause, n)| (clause.condition.clone().unwrap_or(lit(true)), lit(n)));
+            case(None, arms.collect(), lit(ScalarValue::UInt32(None)))
+        };
+        let sides = vec![
+            (in_target.clone().and(in_source), first_of(Side::Both)),
+            (in_target, first_of(Side::TargetOnly)),
+        ];
+        let chosen = with_column(
+            joined.build()?,
+            case(None, sides, first_of(Side::SourceOnly)).alias(CLAUSE),
+        )?;
+        let number = Expr::Column(Column::new_unqualified(CLAUSE));
+
+        let mut outputs = vec![];
+        let adding = || {
+            clauses
+                .iter()
+                .zip(0_u32..)
+                .filter_map(|(clause, n)| Some((clause.values.as_ref()?, n)))
+        };
+        if adding().next().is_some() {
+            for field in self.columns() {
+                let arms = adding().filter_map(|(values, n)| {
+                    let (_, value) = values.iter().find(|(name, _)| name == field.name())?;
+                    Some((lit(n), cast(value.clone(), field.data_type().clone())))
+                });
+                // A column that is not set keeps its value, which for a new row is NULL.
+                let kept = column_of(&target, field.name())?;
+                outputs.push(case(Some(number.clone()), arms.collect(), kept).alias(field.name()));
+            }
+            outputs.push(
+                number
+                    .clone()
+                    .in_list(adding().map(|(_, n)| lit(n)).collect(), false)
+                    .alias(ADDS_ROW),
+            );
+        }
+        outputs.extend(
+            identity
+                .into_iter()
+                .zip(system_columns(&self.provider))
+                .map(|(id, name)| id.alias(*name)),
+        );
+        chosen
+            .filter(number.is_not_null())?
+            .project(outputs)?
+            .build()
+    }
+}
+
+fn case(subject: Option<Expr>, arms: Vec<(Expr, Expr)>, otherwise: Expr) -> Expr {
+    if arms.is_empty() {
+        return otherwise;
+    }
+    let arms = arms
+        .into_iter()
+        .map(|(when, then)| (Box::new(when), Box::new(then)));
+    Expr::Case(Case::new(
+        subject.map(Box::new),
+        arms.collect(),
+        Some(Box::new(otherwise)),
+    ))
+}
+
+fn with_column(plan: LogicalPlan, column: Expr) -> Result<LogicalPlanBuilder> {
+    let columns = plan.schema().columns().into_iter().map(Expr::Column);
+    LogicalPlanBuilder::from(plan).project(Vec::from_iter(columns.chain([column])))
+}
+
+/// Plans `SELECT expressions FROM from [CROSS JOIN joined]`, and returns the planned expressions
+/// and what they are computed from. The query is put together as syntax, never as text.
+async fn select(
+    state: &SessionState,
+    expressions: Vec<ast::Expr>,
+    from: &TableFactor,
+    joined: Option<&TableFactor>,
+) -> Result<(Vec<Expr>, LogicalPlan)> {
+    let mut query = Parser::new(&GenericDialect)
+        .try_with_sql("SELECT 1")?
+        .parse_query()?;
+    let SetExpr::Select(body) = &mut *query.body else {
+        return internal_err!("a SELECT did not parse as one");
+    };
+    if !expressions.is_empty() {
+        let named = expressions
+            .into_iter()
+            .zip(1..)
+            .map(|(expr, n)| SelectItem::ExprWithAlias {
+                expr,
+                alias: Ident::with_quote('"', format!("change.{n}")),
+            });
+        body.projection = named.collect();
+    }
+    let join = joined.map(|relation| ast::Join {
+        relation: relation.clone(),
+        global: false,
+        join_operator: JoinOperator::CrossJoin(JoinConstraint::None),
+    });
+    body.from = vec![TableWithJoins {
+        relation: from.clone(),
+        joins: Vec::from_iter(join),
+    }];
+    match plan_with_datafusion(state, Statement::Query(query)).await? {
+        LogicalPlan::Projection(planned) => {
+            let expressions = planned.expr.into_iter().map(Expr::unalias).collect();
+            Ok((expressions, Arc::unwrap_or_clone(planned.input)))
+        }
+        _ => not_impl_err!("MERGE cannot use {from} in this way"),
+    }
+}

@@ -1,0 +1,97 @@
+//! Plans UPDATE and MERGE from their syntax, which shows what DataFusion's plan of them loses.
+
+use datafusion::common::{Result, not_impl_err, plan_err};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::sql::parser::Statement as DataFusionStatement;
+use datafusion::sql::sqlparser::ast::{
+    Assignment, AssignmentTarget, Ident, ObjectName, Statement, TableFactor,
+};
+
+use super::merge::plan_merge;
+use super::rewrite::{Assignments, lance_provider, rewrite_changes};
+
+/// Any statement but MERGE, and an UPDATE of a Lance table, is planned as DataFusion plans it.
+pub(crate) async fn plan_statement(
+    state: &SessionState,
+    statement: Statement,
+) -> Result<LogicalPlan> {
+    let mut update = match statement {
+        Statement::Merge(merge) => return Box::pin(plan_merge(state, merge)).await,
+        Statement::Update(update) => update,
+        other => return plan_with_datafusion(state, other).await,
+    };
+    let names = assigned_columns(state, &update.table.relation, &update.assignments);
+    // DataFusion looks the columns up without folding their case.
+    for (assignment, name) in update.assignments.iter_mut().zip(names.iter().flatten()) {
+        let name = ObjectName::from(vec![Ident::with_quote('"', name)]);
+        assignment.target = AssignmentTarget::ColumnName(name);
+    }
+    let plan = plan_with_datafusion(state, Statement::Update(update)).await;
+    if !matches!(&plan, Ok(LogicalPlan::Dml(change)) if lance_provider(&change.target).is_none()) {
+        names?;
+    }
+    Ok(rewrite_changes(plan?, Assignments::Checked)?.data)
+}
+
+pub(super) async fn plan_with_datafusion(
+    state: &SessionState,
+    statement: Statement,
+) -> Result<LogicalPlan> {
+    let statement = DataFusionStatement::Statement(Box::new(statement));
+    Box::pin(state.statement_to_plan(statement)).await
+}
+
+/// The column of `table` that each assignment sets.
+pub(super) fn assigned_columns(
+    state: &SessionState,
+    table: &TableFactor,
+    assignments: &[Assignment],
+) -> Result<Vec<String>> {
+    let names = assignments
+        .iter()
+        .map(|assignment| match &assignment.target {
+            AssignmentTarget::ColumnName(name) => Ok(name),
+            AssignmentTarget::Tuple(_) => {
+                not_impl_err!("set one column at a time, not a list of them")
+            }
+        });
+    column_names(state, table, names.collect::<Result<_>>()?)
+}
+
+/// Resolves `names`, each a column of `table` that may be qualified by it.
+pub(super) fn column_names(
+    state: &SessionState,
+    table: &TableFactor,
+    names: Vec<&ObjectName>,
+) -> Result<Vec<String>> {
+    let folds_case = state.config_options().sql_parser.enable_ident_normalization;
+    let folded = |ident: &Ident| match ident.quote_style {
+        None if folds_case => ident.value.to_ascii_lowercase(),
+        _ => ident.value.clone(),
+    };
+    let parts = |name: &ObjectName| {
+        Vec::from_iter(name.0.iter().filter_map(|part| part.as_ident().map(folded)))
+    };
+    let qualifier = match table {
+        TableFactor::Table {
+            alias: Some(alias), ..
+        } => vec![folded(&alias.name)],
+        TableFactor::Table { name, .. } => parts(name),
+        _ => vec![],
+    };
+    let mut columns = vec![];
+    for name in names {
+        let mut path = parts(name);
+        let Some(column) = path.pop().filter(|_| qualifier.ends_with(&path)) else {
+            return not_impl_err!(
+                "cannot set {name}: a field of a struct is changed by setting the whole column"
+            );
+        };
+        if columns.contains(&column) {
+            return plan_err!("column \"{column}\" is set twice");
+        }
+        columns.push(column);
+    }
+    Ok(columns)
+}

@@ -1,0 +1,232 @@
+//! Writes one data file: Lance encodes it on a task of its own while we feed it and take its
+//! statistics.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::UInt64Type;
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err, internal_err};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::StreamExt;
+use lance::dataset::WriteParams;
+use lance::dataset::progress::NoopFragmentWriteProgress;
+use lance::dataset::write::{PRIMARY_BASE_ID, TargetBaseInfo, write_fragments_internal};
+use lance_table::format::{Fragment, RowIdMeta};
+use lance_table::rowids::{RowIdSequence, write_row_ids};
+use tokio::runtime::Handle;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+use super::ledger::{Recorder, StagedFile, sidecars_of};
+use super::sync::{sync_contents, sync_file};
+use super::target::{Target, data_path};
+use crate::error::{At, Error};
+use crate::stats::{Bucket, StatsCollector};
+
+/// Lance's own page size.
+const BYTES_PER_COLUMN: usize = 8 << 20;
+
+enum Message {
+    /// The permit is the batch's share of the queue.
+    Rows(RecordBatch, OwnedSemaphorePermit),
+    /// Without it, the end of the messages means that the write was cancelled.
+    End,
+}
+
+pub(super) struct OpenFile {
+    rows: UnboundedSender<Message>,
+    statistics: StatsCollector,
+    hand_over: oneshot::Sender<StatsCollector>,
+    row_ids: Vec<u64>,
+    columns: usize,
+    task: ClosedFile,
+}
+
+/// A file that has all its rows, and may still be on its way to the store.
+pub(super) struct ClosedFile {
+    task: JoinHandle<Result<Fragment>>,
+    row_ids: Vec<u64>,
+}
+
+impl OpenFile {
+    /// `cache` bounds the bytes that Lance collects before it encodes pages.
+    pub(super) fn start(
+        target: &Arc<Target>,
+        base: TargetBaseInfo,
+        recorder: Recorder,
+        bucket: Option<u32>,
+        cache: usize,
+    ) -> Self {
+        let mut statistics = StatsCollector::new(&target.schema);
+        if !target.layout.order.is_empty() {
+            statistics = statistics.with_order(target.layout.order.clone());
+        }
+        if let (Some((column, count)), Some(value)) = (target.layout.bucket, bucket) {
+            statistics.set_bucket(column, Bucket { count, value });
+        }
+        let (rows, messages) = unbounded_channel();
+        let (hand_over, collected) = oneshot::channel();
+        let work = write(
+            Arc::clone(target),
+            base,
+            recorder,
+            messages,
+            collected,
+            cache,
+        );
+        // Not aborted with the query: it ends by itself as soon as its rows stop, and aborting it
+        // could leave a finished file that nobody knows the name of.
+        let task = Handle::current().spawn(work);
+        Self {
+            rows,
+            statistics,
+            hand_over,
+            row_ids: vec![],
+            columns: target.schema.fields().len(),
+            task: ClosedFile {
+                task,
+                row_ids: vec![],
+            },
+        }
+    }
+
+    /// Adds rows. One column more than the table has holds row ids to keep. False if the file has
+    /// failed, and closing it tells why.
+    pub(super) fn push(
+        &mut self,
+        mut batch: RecordBatch,
+        permit: OwnedSemaphorePermit,
+    ) -> Result<bool> {
+        if batch.num_columns() > self.columns {
+            let ids = batch.remove_column(self.columns);
+            let ids = ids.as_primitive_opt::<UInt64Type>().into_iter().flatten();
+            self.row_ids.extend(ids.flatten());
+        }
+        let sent = self.rows.send(Message::Rows(batch.clone(), permit));
+        self.statistics.push(&batch)?;
+        Ok(sent.is_ok())
+    }
+
+    pub(super) fn close(self) -> ClosedFile {
+        // If the task has failed, it has its own error to report.
+        let _ = self.hand_over.send(self.statistics);
+        let _ = self.rows.send(Message::End);
+        ClosedFile {
+            row_ids: self.row_ids,
+            ..self.task
+        }
+    }
+}
+
+impl ClosedFile {
+    pub(super) async fn finish(self) -> Result<Fragment> {
+        let stopped = |error| DataFusionError::ExecutionJoin(Box::new(error));
+        let mut fragment = self.task.await.map_err(stopped)??;
+        if !self.row_ids.is_empty() {
+            if fragment.physical_rows != Some(self.row_ids.len()) {
+                return internal_err!("new rows and updated rows were written to one file");
+            }
+            let ids = write_row_ids(&RowIdSequence::from(self.row_ids.as_slice()));
+            fragment.row_id_meta = Some(RowIdMeta::Inline(ids.into()));
+        }
+        Ok(fragment)
+    }
+}
+
+async fn write(
+    target: Arc<Target>,
+    base: TargetBaseInfo,
+    recorder: Recorder,
+    messages: UnboundedReceiver<Message>,
+    collected: oneshot::Receiver<StatsCollector>,
+    cache: usize,
+) -> Result<Fragment> {
+    let (uri, progress) = (target.uri(), &target.params.progress);
+    let batches = futures::stream::unfold(messages, |mut messages| async {
+        match messages.recv().await {
+            Some(Message::Rows(batch, _permit)) => Some((Ok(batch), messages)),
+            Some(Message::End) => None,
+            None => Some((
+                Err(exec_datafusion_err!("the write was cancelled")),
+                messages,
+            )),
+        }
+    });
+    let batches = RecordBatchStreamAdapter::new(Arc::clone(&target.schema), batches.fuse());
+    progress.begin(&Fragment::new(0)).await.at(uri)?;
+    let written = write_fragments_internal(
+        target.file_version,
+        target.kept_table(),
+        Arc::clone(&target.location.store),
+        &target.location.root,
+        target.spec.schema.clone(),
+        Box::pin(batches),
+        file_params(&target, cache),
+        (base.base_id != PRIMARY_BASE_ID).then(|| vec![base.clone()]),
+    );
+    let (mut fragments, schema) = Box::pin(written).await.at(uri)?;
+    let mut statistics = collected.await.ok();
+    let mut paths = vec![];
+    for file in fragments.iter().flat_map(|fragment| &fragment.files) {
+        let path = data_path(&base, file);
+        let staged = StagedFile {
+            store: Arc::clone(&base.object_store),
+            path: path.clone(),
+            stats: statistics
+                .take()
+                .map(|collector| collector.finish(file, &schema)),
+        };
+        recorder
+            .send(staged)
+            .map_err(|_| exec_datafusion_err!("the write was cancelled"))?;
+        paths.push(path);
+    }
+    let (Some(fragment), [path]) = (fragments.pop(), paths.as_slice()) else {
+        return internal_err!("Lance wrote {} files where one was asked for", paths.len());
+    };
+    if schema.field_ids() != target.spec.schema.field_ids() {
+        return Err(Error::conflict(
+            uri,
+            "the table's columns changed during this write",
+        ));
+    }
+    if target.settings().sync_writes && base.object_store.has_direct_local_paths() {
+        sync_file(path).await.map_err(lance::Error::from).at(uri)?;
+        if schema.fields_pre_order().any(|field| field.is_blob_v2()) {
+            for folder in sidecars_of(path)
+                .into_iter()
+                .chain([base.base_dir.clone().join("_blobs")])
+            {
+                sync_contents(&folder)
+                    .await
+                    .map_err(lance::Error::from)
+                    .at(uri)?;
+            }
+        }
+    }
+    progress.complete(&fragment).await.at(uri)?;
+    Ok(fragment)
+}
+
+/// We cut the files and report on them; Lance is told to write one.
+fn file_params(target: &Target, cache: usize) -> WriteParams {
+    let mut options = target
+        .params
+        .file_writer_options
+        .clone()
+        .unwrap_or_default();
+    let columns = target.schema.fields().len();
+    // Lance copies arrays in case they are slices of large ones. The cutter has seen to that.
+    options.keep_original_array.get_or_insert(true);
+    (options.data_cache_bytes).get_or_insert(cache.min(columns * BYTES_PER_COLUMN) as u64);
+    WriteParams {
+        max_rows_per_file: u32::MAX as usize,
+        max_rows_per_group: target.settings().max_rows_per_group,
+        max_bytes_per_file: usize::MAX,
+        progress: Arc::new(NoopFragmentWriteProgress::new()),
+        file_writer_options: Some(options),
+        ..target.params.clone()
+    }
+}

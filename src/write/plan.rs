@@ -1,0 +1,193 @@
+//! Plans a write: checks it against the table, and puts the writer and commit nodes on its input.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use datafusion::catalog::Session;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{Result, plan_err};
+use datafusion::dataframe::DataFrame;
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
+use datafusion::physical_plan::projection::{ProjectionExec, ProjectionExpr};
+use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+use lance::Dataset;
+use lance::dataset::{WriteDestination, WriteMode, WriteParams};
+
+use super::builders::plan_target;
+use super::commit_exec::LanceCommitExec;
+use super::definition::TableDefinition;
+use super::input_order::InputOrder;
+use super::job::Job;
+use super::settings::TableOptions;
+use super::spec::Mode;
+use super::target::{Request, Target};
+use super::write_exec::LanceWriteExec;
+use crate::dataset::Table;
+use crate::dataset::stores::Location;
+use crate::error::without_credentials;
+use crate::options::LanceOptions;
+use crate::scan::LanceScanExec;
+
+type Plan = Arc<dyn ExecutionPlan>;
+
+/// INSERT INTO and INSERT OVERWRITE.
+pub(crate) async fn plan_insert(
+    session: &dyn Session,
+    table: &Table,
+    options: &LanceOptions,
+    input: Plan,
+    overwrite: bool,
+) -> Result<Plan> {
+    check_writable(table)?;
+    let was_read = table.was_read(session);
+    let dataset = table.snapshot(session).await?;
+    let location = Location::of(&dataset).await?;
+    let scanned = scanned_version(&input, &location).await?;
+    let definition = TableDefinition::new(input.schema());
+    let target = Target::plan(Request {
+        read: scanned.or_else(|| was_read.then(|| Arc::clone(&dataset))),
+        location,
+        dataset: Some(dataset),
+        mode: if overwrite {
+            Mode::Overwrite
+        } else {
+            Mode::Append
+        },
+        definition: &definition,
+        session: options,
+        params: None,
+    });
+    Ok(Arc::new(nodes(target.await?, input)?))
+}
+
+/// CREATE TABLE and COPY. The columns of `input` are those of the definition, by position.
+pub(crate) async fn plan_write(
+    session: &dyn Session,
+    uri: &str,
+    definition: TableDefinition,
+    mode: WriteMode,
+    input: Plan,
+) -> Result<Plan> {
+    let input = renamed(input, &definition.schema)?;
+    let storage = TableOptions::parse(&definition.options)?.storage;
+    let location = Location::resolve(uri, &storage, Some(session.runtime_env())).await?;
+    let dataset = location.open().await?;
+    let options = LanceOptions::of(session.config_options());
+    let target = Target::plan(Request {
+        read: scanned_version(&input, &location).await?,
+        dataset,
+        location,
+        mode: mode.into(),
+        definition: &definition,
+        session: &options,
+        params: None,
+    });
+    Ok(Arc::new(nodes(target.await?, input)?))
+}
+
+/// Runs `frame` and writes its rows.
+pub(crate) async fn write_dataframe(
+    frame: DataFrame,
+    destination: WriteDestination<'_>,
+    params: Option<WriteParams>,
+) -> Result<Dataset> {
+    let context = Arc::new(frame.task_ctx());
+    let input = frame.create_physical_plan().await?;
+    let (params, options) = (params.unwrap_or_default(), Default::default());
+    let target = plan_target(
+        &destination,
+        &params,
+        &options,
+        input.schema(),
+        &context,
+        Some(&input),
+    );
+    let (_, dataset) = nodes(target.await?, input)?.run(context).await?;
+    Ok(Arc::unwrap_or_clone(dataset))
+}
+
+pub(crate) fn check_writable(table: &Table) -> Result<()> {
+    if table.is_pinned() {
+        let uri = without_credentials(table.uri());
+        return plan_err!("{uri} is pinned to a version, so it is read-only");
+    }
+    Ok(())
+}
+
+pub(crate) fn check_bounded(input: &Plan) -> Result<()> {
+    if input.boundedness().is_unbounded() {
+        return plan_err!(
+            "a write to a Lance table commits when its input ends, and this one never does"
+        );
+    }
+    Ok(())
+}
+
+fn nodes(target: Arc<Target>, input: Plan) -> Result<LanceCommitExec> {
+    check_bounded(&input)?;
+    target.converter(&input.schema())?;
+    let (input, order) = InputOrder::expose(input)?;
+    let job = Job::Planned(target);
+    let writers = Arc::new(LanceWriteExec::try_new(job.clone(), order, input)?);
+    Ok(LanceCommitExec::new(
+        job,
+        Arc::new(CoalescePartitionsExec::new(writers)),
+    ))
+}
+
+/// The oldest version in which `input` reads the present state of the table at `location`.
+pub(super) async fn scanned_version(
+    input: &Plan,
+    location: &Location,
+) -> Result<Option<Arc<Dataset>>> {
+    let mut scanned = vec![];
+    input.apply(|node| {
+        let scan = node
+            .downcast_ref::<LanceScanExec>()
+            .filter(|scan| !scan.plan().is_pinned);
+        scanned.extend(scan.map(|scan| Arc::clone(scan.dataset())));
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    scanned.sort_by_key(|dataset| dataset.version_id());
+    for dataset in scanned {
+        let found = Location::of(&dataset).await?;
+        if found.root == location.root && found.store.store_prefix == location.store.store_prefix {
+            return Ok(Some(dataset));
+        }
+    }
+    Ok(None)
+}
+
+fn renamed(input: Plan, names: &Schema) -> Result<Plan> {
+    let schema = input.schema();
+    let (given, wanted) = (schema.fields(), names.fields());
+    if given.len() != wanted.len() {
+        return plan_err!(
+            "the table has {} columns, and its query {}",
+            wanted.len(),
+            given.len()
+        );
+    }
+    let pairs = given.iter().zip(wanted);
+    if pairs
+        .clone()
+        .all(|(given, wanted)| given.name() == wanted.name())
+    {
+        return Ok(input);
+    }
+    let columns = pairs.enumerate().map(|(index, (given, wanted))| {
+        ProjectionExpr::new(Arc::new(Column::new(given.name(), index)), wanted.name())
+    });
+    Ok(Arc::new(ProjectionExec::try_new(columns, input)?))
+}
+
+impl From<WriteMode> for Mode {
+    fn from(mode: WriteMode) -> Self {
+        match mode {
+            WriteMode::Create => Self::Create,
+            WriteMode::Append => Self::Append,
+            WriteMode::Overwrite => Self::Redefine,
+        }
+    }
+}
