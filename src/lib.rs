@@ -1,5 +1,6 @@
 //! Lance datasets as DataFusion tables.
 
+mod catalog;
 mod dataset;
 mod decode;
 mod dml;
@@ -9,6 +10,9 @@ mod group;
 mod options;
 mod provider;
 mod scan;
+mod search;
+mod session;
+mod sql;
 mod stats;
 mod write;
 
@@ -21,4 +25,6 @@ pub use lance::dataset::{WriteDestination, WriteMode, WriteParams};
 pub use options::LanceOptions;
 pub use provider::LanceTableProvider;
 pub use scan::{ScanTask, ScanTasks};
+pub use search::Search;
+pub use session::SessionContextExt;
 pub use write::{CommitBuilder, InsertBuilder, Transaction, write_dataset};

@@ -31,7 +31,7 @@ pub(crate) struct Converter {
 
 impl Converter {
     /// Fails if no rows of `input` could be stored. Lance's system columns in `input` are left out.
-    pub(super) fn new(
+    pub(crate) fn new(
         input: &Schema,
         schema: SchemaRef,
         version: ConcreteFileVersion,

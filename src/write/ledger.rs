@@ -10,11 +10,12 @@ use datafusion::common::Result;
 use futures::StreamExt;
 use lance_io::object_store::ObjectStore;
 use lance_object_store::path::Path;
+use lance_table::format::DataFile;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::sync::{local_path, sync_folders_above};
-use super::target::Target;
+use super::sync::{local_path, sync_file, sync_folders_above};
+use super::target::{Target, data_path};
 use crate::error::At;
 use crate::stats::{self, FileStats};
 
@@ -66,6 +67,28 @@ impl Ledger {
     pub(super) fn record(&self, file: StagedFile) {
         // The receiving end lives as long as the ledger.
         let _ = self.recorder.send(file);
+    }
+
+    /// Takes over a data file that Lance itself wrote to the table's own folder.
+    pub(crate) async fn adopt(&self, file: &DataFile) -> Result<()> {
+        let Some(Contents { target, .. }) = &self.contents else {
+            return Ok(());
+        };
+        let base = target.base(file.base_id).await?;
+        let (path, store) = (data_path(&base, file), base.object_store);
+        let syncs = target.settings().sync_writes && store.has_direct_local_paths();
+        let _ = self.recorder.send(StagedFile {
+            store,
+            path: path.clone(),
+            stats: None,
+        });
+        if syncs {
+            sync_file(&path)
+                .await
+                .map_err(lance::Error::from)
+                .at(target.uri())?;
+        }
+        Ok(())
     }
 
     /// Ends phase one for the files reported so far: stores their statistics, and makes their

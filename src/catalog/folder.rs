@@ -1,0 +1,219 @@
+//! A folder or bucket prefix that holds datasets, `NAME.lance` for the table `NAME`.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::PathBuf;
+
+use datafusion::common::{exec_datafusion_err, plan_err};
+use datafusion::error::Result;
+use futures::{StreamExt, TryStreamExt, stream};
+use lance_object_store::path::Path;
+use lance_table::io::commit::ManifestNamingScheme;
+
+use super::opened::OpenTables;
+use crate::LanceTableProvider;
+use crate::dataset::stores::Location;
+use crate::error::{At, without_credentials};
+
+const SUFFIX: &str = ".lance";
+const VERSIONS: &str = "_versions";
+/// Leaves room for the suffix within the 255 bytes that file systems allow.
+const MAX_NAME_BYTES: usize = 200;
+const CONCURRENT_LISTINGS: usize = 16;
+
+pub(crate) struct Folder {
+    uri: String,
+    /// The same place, if it is on this machine.
+    local: Option<PathBuf>,
+    tables: OpenTables,
+}
+
+impl fmt::Debug for Folder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&without_credentials(&self.uri))
+    }
+}
+
+/// Whether `name` is one path segment, read the same way in a file name and in a URL.
+fn is_table_name(name: &str) -> bool {
+    let is_special = |c: char| c.is_control() || "/\\:?#%".contains(c);
+    (1..=MAX_NAME_BYTES).contains(&name.len())
+        && !name.starts_with('.')
+        && !name.ends_with(SUFFIX)
+        && !name.contains(is_special)
+}
+
+fn table_name(entry: &str) -> Option<String> {
+    let name = entry
+        .strip_suffix(SUFFIX)
+        .filter(|name| is_table_name(name));
+    name.map(str::to_owned)
+}
+
+fn manifest_version(file: &str) -> Option<u64> {
+    ManifestNamingScheme::detect_scheme(file)?.parse_version(file)
+}
+
+impl Folder {
+    pub(super) fn new(location: &str, tables: OpenTables) -> Result<Self> {
+        let url = lance_io::object_store::uri_to_url(location).at(location)?;
+        let local = (url.scheme() == "file")
+            .then(|| url.to_file_path().ok())
+            .flatten();
+        if local
+            .as_ref()
+            .is_some_and(|path| path.is_file() || path.join(VERSIONS).is_dir())
+        {
+            return plan_err!(
+                "{location} is not a folder of tables; name the folder that holds it"
+            );
+        }
+        // An absolute path stays right when the program changes its working folder.
+        let uri = match local.as_ref().and_then(|path| path.to_str()) {
+            Some(path) => path.to_owned(),
+            None => location.to_owned(),
+        };
+        Ok(Self { uri, local, tables })
+    }
+
+    pub(crate) fn storage_options(&self) -> &HashMap<String, String> {
+        &self.tables.storage_options
+    }
+
+    /// Where the table `name` is, or would be.
+    pub(crate) fn table_uri(&self, name: &str) -> Result<String> {
+        if !is_table_name(name) {
+            return plan_err!(
+                "'{}' cannot name a table: a name has 1 to {MAX_NAME_BYTES} bytes, none of / \\ : ? # %, and neither starts with a dot nor ends with {SUFFIX}. COPY writes to a path",
+                without_credentials(name).escape_debug()
+            );
+        }
+        let (folder, query) = match self.uri.find('?').filter(|_| self.local.is_none()) {
+            Some(at) => self.uri.split_at(at),
+            None => (self.uri.as_str(), ""),
+        };
+        let separator = if folder.ends_with('/') { "" } else { "/" };
+        Ok(format!("{folder}{separator}{name}{SUFFIX}{query}"))
+    }
+
+    pub(super) async fn open(&self, name: &str) -> Result<Option<LanceTableProvider>> {
+        if !is_table_name(name) || self.contains_now(name) == Some(false) {
+            return Ok(None);
+        }
+        self.tables.get(&self.table_uri(name)?).await
+    }
+
+    /// Whether the table exists, if that can be told without waiting for a network.
+    pub(super) fn contains_now(&self, name: &str) -> Option<bool> {
+        let folder = self.local.as_ref()?;
+        // A write that has not committed yet, or never did, leaves a folder with no manifest.
+        let has_manifest = || {
+            let versions = folder.join(format!("{name}{SUFFIX}")).join(VERSIONS);
+            match std::fs::read_dir(versions) {
+                Ok(files) => files.flatten().any(|file| {
+                    file.file_name()
+                        .to_str()
+                        .and_then(manifest_version)
+                        .is_some()
+                }),
+                // Opening it will say what is wrong.
+                Err(error) => error.kind() == std::io::ErrorKind::PermissionDenied,
+            }
+        };
+        Some(is_table_name(name) && has_manifest())
+    }
+
+    /// The tables, if they can be listed without waiting for a network.
+    pub(super) fn list_now(&self) -> Option<Vec<String>> {
+        let entries = std::fs::read_dir(self.local.as_ref()?)
+            .into_iter()
+            .flatten()
+            .flatten();
+        let names = entries.filter_map(|entry| table_name(entry.file_name().to_str()?));
+        Some(
+            names
+                .filter(|name| self.contains_now(name) == Some(true))
+                .collect(),
+        )
+    }
+
+    pub(super) async fn list(&self) -> Result<Vec<String>> {
+        if let Some(names) = self.list_now() {
+            return Ok(names);
+        }
+        let folder = self.tables.locate(&self.uri).await?;
+        let entries = folder
+            .store
+            .read_dir(folder.root.clone())
+            .await
+            .at(&self.uri)?;
+        let names: Vec<String> = entries
+            .iter()
+            .filter_map(|entry| table_name(entry))
+            .collect();
+        let committed =
+            |name: String| async move { Ok(self.contains(&name).await?.then_some(name)) };
+        let found = stream::iter(names)
+            .map(committed)
+            .buffered(CONCURRENT_LISTINGS);
+        found
+            .try_filter_map(|name| async { Ok(name) })
+            .try_collect()
+            .await
+    }
+
+    /// Whether the table exists, even if it is too damaged to open.
+    pub(crate) async fn contains(&self, name: &str) -> Result<bool> {
+        if let Some(found) = self.contains_now(name) {
+            return Ok(found);
+        }
+        let Ok(uri) = self.table_uri(name) else {
+            return Ok(false);
+        };
+        let table = self.tables.locate(&uri).await?;
+        let mut manifests = std::pin::pin!(manifests(&table));
+        Ok(manifests.try_next().await.at(&uri)?.is_some())
+    }
+
+    /// Deletes a table. If that is interrupted, the table is gone or still has its latest rows.
+    pub(super) async fn delete(&self, name: &str) -> Result<()> {
+        let uri = self.table_uri(name)?;
+        if let Some(folder) = &self.local {
+            let hidden = folder.join(format!(".dropped-{}", uuid::Uuid::new_v4()));
+            let failed = |error| exec_datafusion_err!("cannot drop {uri}: {error}");
+            tokio::fs::rename(&uri, &hidden).await.map_err(failed)?;
+            return tokio::fs::remove_dir_all(&hidden).await.map_err(failed);
+        }
+
+        let table = self.tables.locate(&uri).await?;
+        let mut manifests: Vec<_> = manifests(&table).try_collect().await.at(&uri)?;
+        manifests.sort();
+        let latest = manifests.pop();
+        let older = stream::iter(manifests).map(|(_, path)| Ok(path)).boxed();
+        table
+            .store
+            .remove_stream(older)
+            .try_collect::<Vec<_>>()
+            .await
+            .at(&uri)?;
+        if let Some((_, path)) = latest {
+            table.store.delete(&path).await.at(&uri)?;
+        }
+        table
+            .store
+            .remove_dir_all(table.root.clone())
+            .await
+            .at(&uri)
+    }
+}
+
+/// The version and path of each manifest of a dataset.
+fn manifests(
+    table: &Location,
+) -> impl futures::Stream<Item = lance::Result<(u64, Path)>> + Send + use<> {
+    let files = table.store.list(Some(table.root.clone().join(VERSIONS)));
+    files.try_filter_map(|file| async move {
+        let version = file.location.filename().and_then(manifest_version);
+        Ok(version.map(|version| (version, file.location)))
+    })
+}

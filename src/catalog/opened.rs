@@ -1,0 +1,107 @@
+//! Keeps tables open between statements, so that their statistics and indexes stay cached.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use datafusion::error::Result;
+use datafusion::execution::SessionState;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use lance::Dataset;
+use lance_object_store::{ObjectMeta, ObjectStoreExt};
+use moka::sync::Cache;
+
+use crate::dataset::stores::Location;
+use crate::error::At;
+use crate::{LanceTableProvider, TableVersion};
+
+const MAX_OPEN_TABLES: u64 = 256;
+
+pub(super) struct OpenTables {
+    pub(super) storage_options: HashMap<String, String>,
+    runtime: Arc<RuntimeEnv>,
+    string_views: Arc<AtomicBool>,
+    by_url: Cache<String, OpenTable>,
+}
+
+#[derive(Clone)]
+struct OpenTable {
+    table: LanceTableProvider,
+    /// While this file is unchanged, the dataset has not been dropped and created again. Lance's
+    /// caches would not notice that.
+    manifest: ObjectMeta,
+}
+
+impl OpenTables {
+    pub(super) fn new(state: &SessionState, storage_options: HashMap<String, String>) -> Self {
+        Self {
+            storage_options,
+            runtime: Arc::clone(state.runtime_env()),
+            string_views: Arc::clone(&super::shared(state).string_views),
+            by_url: Cache::new(MAX_OPEN_TABLES),
+        }
+    }
+
+    pub(super) async fn locate(&self, uri: &str) -> Result<Location> {
+        Location::resolve(uri, &self.storage_options, Some(&self.runtime)).await
+    }
+
+    /// The table at `uri` with the columns that it has now, or `None` if there is none.
+    pub(super) async fn get(&self, uri: &str) -> Result<Option<LanceTableProvider>> {
+        let string_views = self.string_views.load(Ordering::Relaxed);
+        Ok(self
+            .open(uri)
+            .await?
+            .map(|table| table.with_string_views(string_views)))
+    }
+
+    async fn open(&self, uri: &str) -> Result<Option<LanceTableProvider>> {
+        let url = String::from(lance_io::object_store::uri_to_url(uri).at(uri)?);
+        if let Some(open) = self.by_url.get(&url)
+            && manifest_of(open.table.table().opened()).await.as_ref() == Some(&open.manifest)
+            && let Ok(latest) = open.table.clone().at_version(TableVersion::Latest).await
+        {
+            // Views hold this provider too, and sharing it gives a query one version of the table.
+            if latest.table().opened().schema() == open.table.table().opened().schema() {
+                return Ok(Some(open.table));
+            }
+            return Ok(Some(self.keep(url, latest).await));
+        }
+        self.by_url.invalidate(&url);
+        match self.locate(uri).await?.open().await? {
+            Some(dataset) => Ok(Some(
+                self.keep(url, LanceTableProvider::try_new(dataset)?).await,
+            )),
+            None => Ok(None),
+        }
+    }
+
+    async fn keep(&self, url: String, table: LanceTableProvider) -> LanceTableProvider {
+        if let Some(manifest) = manifest_of(table.table().opened()).await {
+            self.by_url.insert(
+                url,
+                OpenTable {
+                    table: table.clone(),
+                    manifest,
+                },
+            );
+        }
+        table
+    }
+}
+
+// The storage options are left out, because they hold credentials.
+impl std::fmt::Debug for OpenTables {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("OpenTables").finish_non_exhaustive()
+    }
+}
+
+async fn manifest_of(dataset: &Dataset) -> Option<ObjectMeta> {
+    let store = dataset.object_store(None).await.ok()?;
+    store
+        .inner
+        .head(&dataset.manifest_location().path)
+        .await
+        .ok()
+}

@@ -1,0 +1,312 @@
+//! Vector, full-text and hybrid search on Lance's indexes.
+//!
+//! A [`Search`] is plain data. [`SearchExec`] runs it in three steps: it collects the rows that
+//! the prefilter lets through, has Lance rank them, and reads the best ones. The prefilter is one
+//! of our own scans, so a condition means here what it means in any query.
+
+mod exec;
+mod rank;
+
+use std::fmt;
+
+use arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::{plan_datafusion_err, plan_err};
+use datafusion::error::Result;
+use lance::datatypes::Schema;
+use lance::index::vector::utils::{get_vector_dim, get_vector_type};
+use lance_linalg::distance::DistanceType;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use exec::SearchExec;
+
+const MAX_K: usize = 1_000_000;
+const MAX_REFINE_FACTOR: usize = 1_000;
+
+/// A search for the `k` best rows of a table; see
+/// [`LanceTableProvider::search`](crate::LanceTableProvider::search).
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Search {
+    vector: Option<Query<Vec<f64>>>,
+    text: Option<Query<String>>,
+    k: usize,
+    prefilter: bool,
+    fast_search: bool,
+    use_index: bool,
+    distance_type: Option<String>,
+    nprobes: Option<usize>,
+    refine_factor: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Query<T> {
+    column: String,
+    value: T,
+}
+
+impl Search {
+    fn new(vector: Option<Query<Vec<f64>>>, text: Option<Query<String>>) -> Self {
+        Self {
+            vector,
+            text,
+            k: 10,
+            prefilter: true,
+            fast_search: false,
+            use_index: true,
+            distance_type: None,
+            nprobes: None,
+            refine_factor: None,
+        }
+    }
+
+    /// The rows whose `column` is nearest to `query`, with their `_distance`.
+    pub fn vector(column: &str, query: impl IntoIterator<Item = impl Into<f64>>) -> Self {
+        let value = query.into_iter().map(Into::into).collect();
+        Self::new(
+            Some(Query {
+                column: column.to_owned(),
+                value,
+            }),
+            None,
+        )
+    }
+
+    /// The rows whose `column` best matches the words of `query`, with their BM25 `_score`.
+    pub fn text(column: &str, query: &str) -> Self {
+        Self::new(
+            None,
+            Some(Query {
+                column: column.to_owned(),
+                value: query.to_owned(),
+            }),
+        )
+    }
+
+    /// The best rows of a vector search and a text search together, by reciprocal rank fusion,
+    /// with their `_distance`, `_score` and `_hybrid_score`.
+    pub fn hybrid(
+        vector_column: &str,
+        vector: impl IntoIterator<Item = impl Into<f64>>,
+        text_column: &str,
+        text: &str,
+    ) -> Self {
+        Self::new(
+            Self::vector(vector_column, vector).vector,
+            Self::text(text_column, text).text,
+        )
+    }
+
+    /// How many rows to return. The default is 10.
+    pub fn with_k(self, k: usize) -> Self {
+        Self { k, ..self }
+    }
+
+    /// Whether a filter on the table's columns applies before the best `k` are chosen, which is
+    /// the default, or after.
+    pub fn with_prefilter(self, prefilter: bool) -> Self {
+        Self { prefilter, ..self }
+    }
+
+    /// Whether to leave out the rows that the index does not cover yet.
+    pub fn with_fast_search(self, fast_search: bool) -> Self {
+        Self {
+            fast_search,
+            ..self
+        }
+    }
+
+    /// Whether to use a vector index. Without one, the search is exact.
+    pub fn with_use_index(self, use_index: bool) -> Self {
+        Self { use_index, ..self }
+    }
+
+    /// `l2`, `cosine`, `dot` or `hamming`. The default is that of the index, or else `l2`.
+    pub fn with_distance_type(self, distance_type: &str) -> Self {
+        Self {
+            distance_type: Some(distance_type.to_owned()),
+            ..self
+        }
+    }
+
+    /// How many partitions of the vector index to search.
+    pub fn with_nprobes(self, nprobes: usize) -> Self {
+        Self {
+            nprobes: Some(nprobes),
+            ..self
+        }
+    }
+
+    /// Takes this many times `k` rows from the vector index, and ranks them by exact distance.
+    pub fn with_refine_factor(self, refine_factor: usize) -> Self {
+        Self {
+            refine_factor: Some(refine_factor),
+            ..self
+        }
+    }
+
+    pub(crate) fn prefilters(&self) -> bool {
+        self.prefilter
+    }
+
+    /// The columns that follow the table's. The last one ranks the rows.
+    pub(crate) fn score_fields(&self) -> Vec<FieldRef> {
+        let field = |name, nullable| Field::new(name, DataType::Float32, nullable).into();
+        match (&self.vector, &self.text) {
+            (Some(_), Some(_)) => {
+                vec![
+                    field("_distance", true),
+                    field("_score", true),
+                    field("_hybrid_score", false),
+                ]
+            }
+            (Some(_), None) => vec![field("_distance", false)],
+            (None, _) => vec![field("_score", false)],
+        }
+    }
+
+    fn distance_type(&self) -> Result<Option<DistanceType>> {
+        self.distance_type.as_deref().map(distance_type).transpose()
+    }
+
+    /// Refuses a search that does not fit a table of this schema, naming what is wrong.
+    pub(crate) fn check(&self, schema: &Schema) -> Result<()> {
+        for (name, value, most) in [
+            ("k", Some(self.k), MAX_K),
+            ("nprobes", self.nprobes, u32::MAX as usize),
+            ("refine_factor", self.refine_factor, MAX_REFINE_FACTOR),
+        ] {
+            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
+                return plan_err!("{name} must be from 1 to {most}, not {value}");
+            }
+        }
+        if self.fast_search && !self.use_index {
+            return plan_err!("fast_search reads only the index, so use_index cannot be false");
+        }
+        if let Some(score) = self
+            .score_fields()
+            .iter()
+            .find(|score| schema.field(score.name()).is_some())
+        {
+            return plan_err!(
+                "the table has a column {}, which the search adds too; rename it",
+                score.name()
+            );
+        }
+        if let Some(query) = &self.vector {
+            check_vector(schema, query, self.distance_type()?)?;
+        }
+        if let Some(Query { column, .. }) = &self.text {
+            let found = column_type(schema, column)?;
+            let text = match &found {
+                DataType::List(item) | DataType::LargeList(item) => item.data_type(),
+                other => other,
+            };
+            if !matches!(text, DataType::Utf8 | DataType::LargeUtf8) {
+                return plan_err!("column '{column}' holds {found}, not text");
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn distance_type(name: &str) -> Result<DistanceType> {
+    DistanceType::try_from(name).map_err(|_| {
+        plan_datafusion_err!("distance_type must be l2, cosine, dot or hamming, not '{name}'")
+    })
+}
+
+fn column_type(schema: &Schema, column: &str) -> Result<DataType> {
+    match schema.field(column) {
+        Some(field) => Ok(field.data_type()),
+        None => plan_err!("the table has no column '{column}'"),
+    }
+}
+
+/// The type of the elements of a vector column, and how many each vector has.
+pub(crate) fn vector_shape(schema: &Schema, column: &str) -> Result<(DataType, usize)> {
+    let found = column_type(schema, column)?;
+    match (
+        get_vector_type(schema, column),
+        get_vector_dim(schema, column),
+    ) {
+        (Ok((_, element)), Ok(dimension)) => Ok((element, dimension)),
+        _ => {
+            plan_err!("column '{column}' holds {found}, not vectors of one length such as FLOAT[3]")
+        }
+    }
+}
+
+/// Refuses a distance that is not defined for vectors of `element`.
+pub(crate) fn check_distance(
+    column: &str,
+    element: &DataType,
+    distance: DistanceType,
+) -> Result<()> {
+    if (distance == DistanceType::Hamming) != (*element == DataType::UInt8) {
+        return plan_err!(
+            "distance_type {distance} does not apply to column '{column}', whose vectors hold {element}"
+        );
+    }
+    Ok(())
+}
+
+fn check_vector(
+    schema: &Schema,
+    query: &Query<Vec<f64>>,
+    distance: Option<DistanceType>,
+) -> Result<()> {
+    let Query { column, value } = query;
+    let (element, dimension) = vector_shape(schema, column)?;
+    if value.len() != dimension {
+        return plan_err!(
+            "the query vector has dimension {}, but column '{column}' has dimension {dimension}",
+            value.len()
+        );
+    }
+    let (range, is_whole) = match element {
+        DataType::UInt8 => (0.0..=255.0, true),
+        DataType::Int8 => (-128.0..=127.0, true),
+        DataType::Float16 => (-65504.0..=65504.0, false),
+        DataType::Float32 => (f64::from(f32::MIN)..=f64::from(f32::MAX), false),
+        _ => (f64::MIN..=f64::MAX, false),
+    };
+    let fits = |number: f64| range.contains(&number) && (!is_whole || number.fract() == 0.0);
+    if let Some(number) = value.iter().find(|number| !fits(**number)) {
+        return plan_err!(
+            "the query vector holds {number:?}, which is not a finite {element} as in column '{column}'"
+        );
+    }
+    distance.map_or(Ok(()), |distance| {
+        check_distance(column, &element, distance)
+    })
+}
+
+/// As `EXPLAIN` shows it.
+impl fmt::Display for Search {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(query) = &self.vector {
+            write!(f, "nearest={}, ", query.column)?;
+        }
+        if let Some(query) = &self.text {
+            write!(f, "match={}:{:?}, ", query.column, query.value)?;
+        }
+        write!(f, "k={}", self.k)?;
+        if let Some(distance_type) = &self.distance_type {
+            write!(f, ", distance_type={distance_type}")?;
+        }
+        for (name, value) in [
+            ("nprobes", self.nprobes),
+            ("refine_factor", self.refine_factor),
+        ] {
+            if let Some(value) = value {
+                write!(f, ", {name}={value}")?;
+            }
+        }
+        if self.fast_search {
+            f.write_str(", fast_search=true")?;
+        }
+        if !self.use_index {
+            f.write_str(", use_index=false")?;
+        }
+        Ok(())
+    }
+}

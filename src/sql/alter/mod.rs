@@ -1,0 +1,180 @@
+//! `ALTER TABLE`: adds, drops, renames and retypes columns, all in one version.
+//!
+//! The changes are applied to a [`Draft`] of the columns. Those that need values get them in one
+//! new file per fragment, computed by DataFusion, so that a cast means what it means in a query.
+//! The layout and the key are in the metadata of their fields, and follow them.
+
+mod draft;
+mod fill;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::common::{Column, plan_err};
+use datafusion::datasource::provider_as_source;
+use datafusion::error::Result;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
+use datafusion::prelude::DataFrame;
+use datafusion::sql::sqlparser::ast::ColumnOption;
+use lance::Dataset;
+use lance::dataset::transaction::Operation;
+use lance::datatypes::Schema;
+use lance_table::format::Fragment;
+
+use super::parse::ColumnChange;
+use crate::write::{self, Change, Ledger, Target};
+use crate::{Error, LanceOptions, LanceTableProvider, TableVersion, stats};
+use draft::Draft;
+
+/// Whether the change stores values that the statement gives.
+pub(super) fn writes_values(change: &ColumnChange) -> bool {
+    match change {
+        ColumnChange::Add { column, .. } => column
+            .options
+            .iter()
+            .any(|given| matches!(given.option, ColumnOption::Default(_))),
+        ColumnChange::Retype { .. } => true,
+        _ => false,
+    }
+}
+
+/// `table` must have been opened at its latest version.
+pub(super) async fn run(
+    state: &SessionState,
+    table: &LanceTableProvider,
+    changes: Vec<ColumnChange>,
+) -> Result<()> {
+    let dataset = table.table().opened();
+    let mut draft = Draft::of(state, table.table())?;
+    for change in changes {
+        draft.apply(change).await?;
+    }
+    draft.keep_a_file()?;
+    if !draft.is_changed() {
+        return Ok(());
+    }
+    let tightened = draft.made_required();
+    for column in &tightened {
+        refuse_nulls(state, table, column).await?;
+    }
+
+    let computes = draft.needs_values();
+    let target = Target::for_change(
+        Arc::clone(dataset),
+        &LanceOptions::of(state.config_options()),
+        computes || !tightened.is_empty(),
+    )
+    .await?;
+    let ledger = Ledger::new(&target);
+    let staged = async {
+        let new_columns = draft.new_columns();
+        let fragments = match computes {
+            true => Some(fill::write(state, dataset, &new_columns, &ledger).await?),
+            false => None,
+        };
+        let schema = draft.finish(fill::assign_ids(dataset, &new_columns)?)?;
+        Ok(NewColumns {
+            read: Arc::clone(dataset),
+            schema,
+            fragments,
+            adds_fields: !new_columns.is_empty(),
+            preserves_nullability: tightened.is_empty()
+                && new_columns.iter().all(|new| new.field.is_nullable()),
+        })
+    };
+    let mut change = match staged.await {
+        Ok(change) => change,
+        Err(error) => return ledger.settle(Err(error)).await,
+    };
+    let committed = write::commit(&target, &mut change, ledger).await?;
+    // The change has taken effect, and statistics are only advisory.
+    if computes && let Err(error) = stats::analyze(&committed).await {
+        log::warn!("no statistics were recorded for the new columns: {error}");
+    }
+    Ok(())
+}
+
+async fn refuse_nulls(
+    state: &SessionState,
+    table: &LanceTableProvider,
+    column: &str,
+) -> Result<()> {
+    let dataset = table.table().opened();
+    // Not `table` itself, which may be limited to some fragments.
+    let whole = LanceTableProvider::try_new(Arc::clone(dataset))?;
+    let whole = whole
+        .at_version(TableVersion::Number(dataset.version_id()))
+        .await?;
+    let nulls = LogicalPlanBuilder::scan("altered", provider_as_source(Arc::new(whole)), None)?
+        .filter(Expr::Column(Column::from_name(column)).is_null())?
+        .limit(0, Some(1))?;
+    if DataFrame::new(state.clone(), nulls.build()?)
+        .count()
+        .await?
+        > 0
+    {
+        return plan_err!("column '{column}' holds NULLs, so it cannot be NOT NULL");
+    }
+    Ok(())
+}
+
+struct NewColumns {
+    read: Arc<Dataset>,
+    schema: Schema,
+    /// The fragments with their new files, if any were written.
+    fragments: Option<Vec<Fragment>>,
+    adds_fields: bool,
+    preserves_nullability: bool,
+}
+
+#[async_trait]
+impl Change for NewColumns {
+    // If rows were read, the commit has already checked that none changed.
+    async fn operation(
+        &mut self,
+        latest: Option<&Arc<Dataset>>,
+        _: &Ledger,
+    ) -> Result<Option<Operation>> {
+        let same_columns = |latest: &&Arc<Dataset>| {
+            latest.schema() == self.read.schema()
+                && latest.manifest().max_field_id() <= self.read.manifest().max_field_id()
+        };
+        let Some(latest) = latest.filter(same_columns) else {
+            let reason =
+                "another writer changed the columns after this statement read them; run it again";
+            return Err(Error::conflict(self.read.uri(), reason));
+        };
+        let schema = Schema {
+            fields: self.schema.fields.clone(),
+            metadata: latest.schema().metadata.clone(),
+        };
+        let preserves_nullability = self.preserves_nullability;
+        if !self.adds_fields {
+            return Ok(Some(Operation::Project {
+                schema,
+                preserves_nullability,
+            }));
+        }
+        let mut fragments = self
+            .fragments
+            .clone()
+            .unwrap_or_else(|| latest.fragments().to_vec());
+        // Lance refuses a file of which no column is left.
+        let live: HashSet<i32> = schema.field_ids().into_iter().collect();
+        for fragment in &mut fragments {
+            let lineage = fragment.spilled_row_lineage_field_ids();
+            fragment.files.retain(|file| {
+                file.fields
+                    .iter()
+                    .any(|id| live.contains(id) || lineage.contains(id))
+            });
+        }
+        Ok(Some(Operation::Merge {
+            fragments,
+            schema,
+            preserves_nullability,
+        }))
+    }
+}

@@ -1,0 +1,140 @@
+//! The constant arguments of a table function, given by position or by name.
+
+use std::collections::HashMap;
+
+use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::compute::{CastOptions, cast_with_options};
+use arrow::datatypes::{DataType, Float64Type};
+use datafusion::common::{ScalarValue, plan_datafusion_err, plan_err};
+use datafusion::error::{DataFusionError, Result};
+use datafusion::logical_expr::Expr;
+
+pub(super) struct Arguments {
+    function: &'static str,
+    values: HashMap<&'static str, ScalarValue>,
+}
+
+impl Arguments {
+    /// Matches `given` to `parameters`, of which the first `positional` need no name.
+    pub(super) fn bind(
+        function: &'static str,
+        parameters: &[&'static str],
+        positional: usize,
+        given: &[Expr],
+    ) -> Result<Self> {
+        let mut values = HashMap::new();
+        for (at, argument) in given.iter().enumerate() {
+            let (parameter, value) = match argument {
+                Expr::Alias(named) => match parameters.iter().find(|name| **name == named.name) {
+                    Some(parameter) => (*parameter, named.expr.as_ref()),
+                    None => {
+                        return plan_err!(
+                            "{function} has no argument {}; it has {}",
+                            named.name,
+                            parameters.join(", ")
+                        );
+                    }
+                },
+                value => match parameters.get(at).filter(|_| at < positional) {
+                    Some(parameter) => (*parameter, value),
+                    None => {
+                        return plan_err!(
+                            "{function} takes {positional} unnamed arguments at most; write others as name => value"
+                        );
+                    }
+                },
+            };
+            let Expr::Literal(value, _) = value else {
+                return plan_err!("argument {parameter} of {function} must be a constant");
+            };
+            if values.insert(parameter, value.clone()).is_some() {
+                return plan_err!("argument {parameter} of {function} is given twice");
+            }
+        }
+        Ok(Self { function, values })
+    }
+
+    fn must_be(&self, name: &str, what: &str) -> DataFusionError {
+        plan_datafusion_err!("argument {name} of {} must be {what}", self.function)
+    }
+
+    fn get<T>(
+        &self,
+        name: &str,
+        what: &str,
+        read: impl Fn(&ScalarValue) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let read = |value| read(value).ok_or_else(|| self.must_be(name, what));
+        self.values.get(name).map(read).transpose()
+    }
+
+    fn required<T>(&self, name: &str, value: Option<T>) -> Result<T> {
+        value.ok_or_else(|| plan_datafusion_err!("{} needs the argument {name}", self.function))
+    }
+
+    pub(super) fn text(&self, name: &str) -> Result<Option<String>> {
+        self.get(name, "a string", |value| {
+            value.try_as_str().flatten().map(str::to_owned)
+        })
+    }
+
+    pub(super) fn required_text(&self, name: &str) -> Result<String> {
+        self.required(name, self.text(name)?)
+    }
+
+    pub(super) fn flag(&self, name: &str) -> Result<Option<bool>> {
+        self.get(name, "true or false", |value| match value {
+            ScalarValue::Boolean(flag) => *flag,
+            _ => None,
+        })
+    }
+
+    pub(super) fn count(&self, name: &str) -> Result<Option<usize>> {
+        self.get(
+            name,
+            "a whole number that is not negative",
+            |value| match value.cast_to(&DataType::UInt64) {
+                Ok(ScalarValue::UInt64(count)) if value.data_type().is_integer() => {
+                    usize::try_from(count?).ok()
+                }
+                _ => None,
+            },
+        )
+    }
+
+    pub(super) fn required_vector(&self, name: &str) -> Result<Vec<f64>> {
+        let vector = self.get(name, "a list of numbers, none of them NULL", |value| {
+            let numbers = items(value, &DataType::Float64, DataType::is_numeric)?;
+            Some(numbers.as_primitive_opt::<Float64Type>()?.values().to_vec())
+        })?;
+        self.required(name, vector)
+    }
+
+    pub(super) fn texts(&self, name: &str) -> Result<Option<Vec<String>>> {
+        self.get(name, "a list of strings", |value| {
+            let texts = items(value, &DataType::Utf8, DataType::is_string)?;
+            Some(
+                texts
+                    .as_string_opt::<i32>()?
+                    .iter()
+                    .flatten()
+                    .map(str::to_owned)
+                    .collect(),
+            )
+        })
+    }
+}
+
+/// The items of a list as `to`, if they are of the `accepted` kind and none is NULL.
+fn items(list: &ScalarValue, to: &DataType, accepted: fn(&DataType) -> bool) -> Option<ArrayRef> {
+    let items = match list {
+        _ if list.is_null() => return None,
+        ScalarValue::List(list) => list.value(0),
+        ScalarValue::LargeList(list) => list.value(0),
+        ScalarValue::FixedSizeList(list) => list.value(0),
+        _ => return None,
+    };
+    let is_accepted = items.is_empty() || accepted(items.data_type());
+    let items = cast_with_options(&items, to, &CastOptions::default()).ok()?;
+    (is_accepted && items.null_count() == 0).then_some(items)
+}

@@ -1,0 +1,291 @@
+//! `lance_versions`, `lance_tags` and `lance_fragments`. Their columns are fixed, so the table is
+//! looked up only when the query runs.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, ListArray, RecordBatch, StringArray, StructArray, TimestampNanosecondArray,
+    UInt64Array,
+};
+use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef, TimeUnit};
+use async_trait::async_trait;
+use chrono::{DateTime, Utc};
+use datafusion::catalog::{Session, TableFunctionArgs, TableFunctionImpl, TableProvider};
+use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::datasource::memory::MemorySourceConfig;
+use datafusion::error::Result;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::utils::split_conjunction_owned;
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use lance::Dataset;
+
+use super::arguments::Arguments;
+use super::session_state;
+use crate::error::{At, without_credentials};
+use crate::sql::expressions;
+use crate::{LanceTableProvider, catalog};
+
+const UTC: &str = "+00:00";
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Listing {
+    Versions,
+    Tags,
+    Fragments,
+}
+
+impl Listing {
+    pub(super) const ALL: [Self; 3] = [Self::Versions, Self::Tags, Self::Fragments];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Versions => "lance_versions",
+            Self::Tags => "lance_tags",
+            Self::Fragments => "lance_fragments",
+        }
+    }
+
+    fn schema(self) -> SchemaRef {
+        let number = |name| Field::new(name, DataType::UInt64, true);
+        let time = |name| {
+            Field::new(
+                name,
+                DataType::Timestamp(TimeUnit::Nanosecond, Some(UTC.into())),
+                true,
+            )
+        };
+        let list = |name, fields| {
+            Field::new_list(
+                name,
+                Field::new_list_field(DataType::Struct(fields), true),
+                true,
+            )
+        };
+        Arc::new(Schema::new(match self {
+            Self::Versions => vec![
+                number("version"),
+                time("timestamp"),
+                number("num_rows"),
+                number("num_fragments"),
+            ],
+            Self::Tags => vec![
+                Field::new("name", DataType::Utf8, true),
+                number("version"),
+                time("created_at"),
+            ],
+            Self::Fragments => vec![
+                number("fragment_id"),
+                number("num_rows"),
+                number("num_bytes"),
+                list("row_ranges", range_fields()),
+                list("bounds", bound_fields()),
+            ],
+        }))
+    }
+}
+
+fn range_fields() -> Fields {
+    ["start", "end"]
+        .map(|name| Field::new(name, DataType::UInt64, true))
+        .into_iter()
+        .collect()
+}
+
+fn bound_fields() -> Fields {
+    ["column", "min", "max"]
+        .map(|name| Field::new(name, DataType::Utf8, true))
+        .into_iter()
+        .collect()
+}
+
+impl TableFunctionImpl for Listing {
+    fn call_with_args(&self, call: TableFunctionArgs) -> Result<Arc<dyn TableProvider>> {
+        let parameters: &[_] = match self {
+            Self::Fragments => &["table", "filter", "columns", "limit"],
+            Self::Versions | Self::Tags => &["table"],
+        };
+        let given = Arguments::bind(self.name(), parameters, 1, call.exprs())?;
+        Ok(Arc::new(ListingTable {
+            listing: *self,
+            table: given.required_text("table")?,
+            filter: given.text("filter")?,
+            columns: given.texts("columns")?,
+            limit: given.count("limit")?,
+        }))
+    }
+}
+
+struct ListingTable {
+    listing: Listing,
+    table: String,
+    filter: Option<String>,
+    columns: Option<Vec<String>>,
+    limit: Option<usize>,
+}
+
+impl std::fmt::Debug for ListingTable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "{}({})",
+            self.listing.name(),
+            without_credentials(&self.table)
+        )
+    }
+}
+
+#[async_trait]
+impl TableProvider for ListingTable {
+    fn schema(&self) -> SchemaRef {
+        self.listing.schema()
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Temporary
+    }
+
+    async fn scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let state = session_state(session)?;
+        let table = catalog::table_from_text(state, &self.table).await?;
+        let columns = match self.listing {
+            Listing::Versions => versions(table.table().opened()).await?,
+            Listing::Tags => tags(table.table().opened()).await?,
+            Listing::Fragments => self.fragments(state, &table).await?,
+        };
+        let rows = RecordBatch::try_new(self.schema(), columns)?;
+        Ok(MemorySourceConfig::try_new_exec(
+            &[vec![rows]],
+            self.schema(),
+            projection.cloned(),
+        )?)
+    }
+}
+
+fn numbers(values: impl Iterator<Item = impl Into<Option<u64>>>) -> ArrayRef {
+    Arc::new(values.map(Into::into).collect::<UInt64Array>())
+}
+
+fn texts(values: impl Iterator<Item = Option<String>>) -> ArrayRef {
+    Arc::new(values.collect::<StringArray>())
+}
+
+fn times(values: impl Iterator<Item = Option<DateTime<Utc>>>) -> ArrayRef {
+    let nanoseconds: TimestampNanosecondArray =
+        values.map(|time| time?.timestamp_nanos_opt()).collect();
+    Arc::new(nanoseconds.with_timezone(UTC))
+}
+
+fn lists(
+    lengths: impl Iterator<Item = usize>,
+    fields: Fields,
+    columns: Vec<ArrayRef>,
+) -> Result<ArrayRef> {
+    let item = Field::new_list_field(DataType::Struct(fields.clone()), true);
+    let items = Arc::new(StructArray::try_new(fields, columns, None)?);
+    Ok(Arc::new(ListArray::try_new(
+        item.into(),
+        OffsetBuffer::from_lengths(lengths),
+        items,
+        None,
+    )?))
+}
+
+async fn versions(dataset: &Dataset) -> Result<Vec<ArrayRef>> {
+    let versions = dataset.versions().await.at(dataset.uri())?;
+    let total = |key| {
+        numbers(
+            versions
+                .iter()
+                .map(|version| version.metadata.get(key)?.parse::<u64>().ok()),
+        )
+    };
+    Ok(vec![
+        numbers(versions.iter().map(|version| version.version)),
+        times(versions.iter().map(|version| Some(version.timestamp))),
+        total("total_rows"),
+        total("total_fragments"),
+    ])
+}
+
+async fn tags(dataset: &Dataset) -> Result<Vec<ArrayRef>> {
+    let mut tags = dataset.tags().fetch_tags().await.at(dataset.uri())?;
+    tags.sort_by(|(a, _), (b, _)| a.cmp(b));
+    Ok(vec![
+        texts(tags.iter().map(|(name, _)| Some(name.clone()))),
+        numbers(tags.iter().map(|(_, tag)| tag.version)),
+        times(tags.iter().map(|(_, tag)| tag.created_at)),
+    ])
+}
+
+impl ListingTable {
+    async fn fragments(
+        &self,
+        state: &SessionState,
+        table: &LanceTableProvider,
+    ) -> Result<Vec<ArrayRef>> {
+        let schema = table.schema();
+        let filters = match &self.filter {
+            Some(text) => split_conjunction_owned(expressions::from_text(
+                state,
+                text,
+                &DFSchema::try_from(Arc::clone(&schema))?,
+            )?),
+            None => Vec::new(),
+        };
+        let position = |name: &String| schema.index_of(name);
+        let projection = self
+            .columns
+            .as_ref()
+            .map(|names| names.iter().map(position).collect::<Result<Vec<_>, _>>());
+        let tasks = table
+            .scan_tasks(
+                state,
+                projection.transpose()?.as_ref(),
+                &filters,
+                self.limit,
+            )
+            .await?;
+        let tasks = tasks.tasks();
+
+        let ranges = || tasks.iter().flat_map(|task| task.row_ranges());
+        let ranges = vec![
+            numbers(ranges().map(|range| range.start)),
+            numbers(ranges().map(|range| range.end)),
+        ];
+        let bounds = || tasks.iter().flat_map(|task| task.bounds());
+        let bounds = vec![
+            texts(bounds().map(|(column, ..)| Some(column.clone()))),
+            texts(bounds().map(|(_, min, _)| shown(min))),
+            texts(bounds().map(|(.., max)| shown(max))),
+        ];
+        Ok(vec![
+            numbers(tasks.iter().map(|task| task.fragment_id())),
+            numbers(tasks.iter().map(|task| task.num_rows())),
+            numbers(tasks.iter().map(|task| task.num_bytes())),
+            lists(
+                tasks.iter().map(|task| task.row_ranges().len()),
+                range_fields(),
+                ranges,
+            )?,
+            lists(
+                tasks.iter().map(|task| task.bounds().len()),
+                bound_fields(),
+                bounds,
+            )?,
+        ])
+    }
+}
+
+/// A bound as a query would print it.
+fn shown(value: &ScalarValue) -> Option<String> {
+    let array = value.to_array().ok().filter(|_| !value.is_null())?;
+    arrow::util::display::array_value_to_string(&array, 0).ok()
+}

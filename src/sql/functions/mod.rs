@@ -1,0 +1,169 @@
+//! The `lance_*` table functions.
+//!
+//! DataFusion calls a table function synchronously and refuses named arguments. [`Relations`] sees
+//! the call first, and passes each name on as an alias of its value.
+
+mod arguments;
+mod listings;
+mod prefilter;
+mod search;
+
+use std::sync::Arc;
+
+use datafusion::catalog::{Session, TableFunction, TableFunctionImpl};
+use datafusion::common::{DFSchema, plan_datafusion_err, plan_err};
+use datafusion::error::Result;
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::planner::{
+    PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
+};
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder, lit};
+use datafusion::sql::sqlparser::ast::{
+    self, FunctionArg, FunctionArgExpr, ObjectName, TableFactor,
+};
+
+use listings::Listing;
+pub(super) use prefilter::BindPrefilters;
+use search::SearchFunction;
+pub(crate) use search::SearchTable;
+pub(super) use search::SearchedTables;
+
+pub(super) fn all() -> impl Iterator<Item = Arc<TableFunction>> {
+    let function = |name: &str, body: Arc<dyn TableFunctionImpl>| {
+        Arc::new(TableFunction::new(name.to_owned(), body))
+    };
+    let listings = Listing::ALL.map(|listing| function(listing.name(), Arc::new(listing)));
+    let searches = SearchFunction::ALL.map(|search| function(search.name(), Arc::new(search)));
+    listings.into_iter().chain(searches)
+}
+
+fn is_named(name: &ObjectName, function: &str) -> bool {
+    matches!(name.0.as_slice(), [part]
+        if part.as_ident().is_some_and(|ident| ident.value.eq_ignore_ascii_case(function)))
+}
+
+/// The name and arguments, if `relation` calls one of the functions.
+fn call(relation: &TableFactor) -> Option<(&'static str, &[FunctionArg])> {
+    let (name, arguments) = match relation {
+        TableFactor::Table {
+            name,
+            args: Some(args),
+            version: None,
+            ..
+        } => (name, &args.args),
+        TableFactor::Function { name, args, .. } => (name, args),
+        _ => return None,
+    };
+    let listings = Listing::ALL.map(Listing::name).into_iter();
+    let mut ours = listings.chain(SearchFunction::ALL.map(SearchFunction::name));
+    Some((ours.find(|function| is_named(name, function))?, arguments))
+}
+
+/// The name of the argument, if it has one, and its value.
+fn split(argument: &FunctionArg) -> Option<(Option<&str>, &ast::Expr)> {
+    let (name, value) = match argument {
+        FunctionArg::Unnamed(value) => (None, value),
+        FunctionArg::Named { name, arg, .. }
+        | FunctionArg::ExprNamed {
+            name: ast::Expr::Identifier(name),
+            arg,
+            ..
+        } => (Some(name.value.as_str()), arg),
+        FunctionArg::ExprNamed { .. } => return None,
+    };
+    match value {
+        FunctionArgExpr::Expr(value) => Some((name, value)),
+        _ => None,
+    }
+}
+
+/// A table or column written without quotes, as the string that means the same.
+fn identifier_text(value: &ast::Expr, normalize: &dyn Fn(ast::Ident) -> String) -> Option<String> {
+    let parts = match value {
+        ast::Expr::Identifier(ident) => std::slice::from_ref(ident),
+        ast::Expr::CompoundIdentifier(idents) => idents,
+        _ => return None,
+    };
+    Some(
+        parts
+            .iter()
+            .cloned()
+            .map(normalize)
+            .collect::<Vec<_>>()
+            .join("."),
+    )
+}
+
+/// The table that `relation` searches, if it calls a search function.
+pub(super) fn searched_table(
+    relation: &TableFactor,
+    normalize: &dyn Fn(ast::Ident) -> String,
+) -> Option<String> {
+    let (function, arguments) = call(relation)?;
+    SearchFunction::ALL
+        .iter()
+        .find(|search| search.name() == function)?;
+    let mut arguments = arguments.iter().filter_map(split);
+    let (_, table) =
+        arguments.find(|(name, _)| name.is_none_or(|name| name.eq_ignore_ascii_case("table")))?;
+    match table {
+        ast::Expr::Value(value) => value.value.clone().into_string(),
+        other => identifier_text(other, normalize),
+    }
+}
+
+fn session_state(session: &dyn Session) -> Result<&SessionState> {
+    let state = session.as_any().downcast_ref();
+    state.ok_or_else(|| {
+        plan_datafusion_err!("the lance_* functions need the catalog of a SessionState")
+    })
+}
+
+/// Plans calls of the functions. Being the last planner, it also refuses a version clause that no
+/// other took, which DataFusion would drop.
+#[derive(Debug)]
+pub(super) struct Relations;
+
+impl RelationPlanner for Relations {
+    fn plan_relation(
+        &self,
+        relation: TableFactor,
+        context: &mut dyn RelationPlannerContext,
+    ) -> Result<RelationPlanning> {
+        if let TableFactor::Table {
+            version: Some(version),
+            ..
+        } = &relation
+        {
+            return plan_err!("{version} works only on a Lance table, through `lance_sql`");
+        }
+        let Some((function, arguments)) = call(&relation) else {
+            return Ok(RelationPlanning::Original(Box::new(relation)));
+        };
+        let plan_argument = |argument: &FunctionArg| -> Result<Expr> {
+            let Some((name, value)) = split(argument) else {
+                return plan_err!("{function} cannot take {argument} as an argument");
+            };
+            let value = match identifier_text(value, &|ident| context.normalize_ident(ident)) {
+                Some(text) => lit(text),
+                None => context.sql_to_expr(value.clone(), &DFSchema::empty())?,
+            };
+            Ok(match name {
+                Some(name) => value.alias(name.to_ascii_lowercase()),
+                None => value,
+            })
+        };
+        let arguments = arguments.iter().map(plan_argument).collect::<Result<_>>()?;
+        let source = context
+            .context_provider()
+            .get_table_function_source(function, arguments)?;
+        let plan = LogicalPlanBuilder::scan(function, source, None)?.build()?;
+        let alias = match relation {
+            TableFactor::Table { alias, .. } | TableFactor::Function { alias, .. } => alias,
+            _ => None,
+        };
+        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(
+            plan, alias,
+        ))))
+    }
+}

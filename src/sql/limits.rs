@@ -1,0 +1,262 @@
+//! The limits on a statement, and the stack that a statement within them needs.
+//!
+//! The parser limits how deeply parentheses nest, but builds `a OR b OR ..` in a loop, and cloning
+//! or dropping such a tree recurses. So the tokens are checked before there is a tree, with a
+//! generous bound; the tree is then measured exactly, and so is the plan.
+
+use std::future::{Future, poll_fn};
+use std::ops::ControlFlow;
+use std::pin::pin;
+
+use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::{plan_datafusion_err, plan_err};
+use datafusion::error::{DataFusionError, Result};
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::sql::sqlparser::ast::{Expr, Query, Select, TableFactor, Visit, Visitor};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+
+const MAX_STATEMENT_BYTES: usize = 16 << 20;
+const MAX_EXPRESSION_DEPTH: usize = 1_000;
+const MAX_COLUMNS: usize = 10_000;
+/// Tables and subqueries in one statement.
+const MAX_RELATIONS: usize = 2_000;
+/// Joins, filters, projections and so on, stacked on one another.
+const MAX_PLAN_DEPTH: usize = 128;
+/// Lists and structs inside one another in a type, and `[]` after a value.
+const MAX_TYPE_DEPTH: usize = 32;
+/// No expression of the permitted depth that people write has a longer run of tokens.
+const MAX_TOKEN_DEPTH: usize = 20 * MAX_EXPRESSION_DEPTH;
+
+/// Statements up to this depth in tokens are planned on the caller's stack.
+const SHALLOW: usize = 64;
+/// Address space only: pages that are not reached are never touched.
+const DEEP_STACK_BYTES: usize = 256 << 20;
+
+pub(super) fn check_size(sql: &str) -> Result<()> {
+    if sql.len() > MAX_STATEMENT_BYTES {
+        return plan_err!(
+            "the statement has {} bytes, and the limit is {MAX_STATEMENT_BYTES}; split it, or load the rows from a file",
+            sql.len()
+        );
+    }
+    Ok(())
+}
+
+pub(super) fn check_columns(count: usize) -> Result<()> {
+    if count > MAX_COLUMNS {
+        return plan_err!("{count} columns are too many; the limit is {MAX_COLUMNS}");
+    }
+    Ok(())
+}
+
+fn too_deep() -> DataFusionError {
+    plan_datafusion_err!(
+        "an expression is too deep; the limit is {MAX_EXPRESSION_DEPTH} levels, and each operator of a chain is one. IN (..) and CASE take any number of values"
+    )
+}
+
+fn type_too_deep() -> DataFusionError {
+    plan_datafusion_err!("a type or a run of [] is too deep; the limit is {MAX_TYPE_DEPTH}")
+}
+
+fn too_many_relations() -> DataFusionError {
+    plan_datafusion_err!(
+        "the statement has too many tables and subqueries; the limit is {MAX_RELATIONS}"
+    )
+}
+
+/// The tokens between one pair of brackets, or between `CASE` and `END`.
+#[derive(Default)]
+struct Group {
+    is_case: bool,
+    /// Tokens of the current item of the list, and the deepest group inside it.
+    run: usize,
+    inner: usize,
+    deepest_item: usize,
+    subscripts: usize,
+}
+
+impl Group {
+    fn depth(&self) -> usize {
+        self.deepest_item.max(self.run + self.inner)
+    }
+}
+
+fn keyword(token: &Token) -> Keyword {
+    match token {
+        Token::Word(word) => word.keyword,
+        _ => Keyword::NoKeyword,
+    }
+}
+
+/// Returns an estimate, from above, of how deep the tree and the plan of `tokens` are.
+pub(super) fn check_tokens(tokens: &[TokenWithSpan]) -> Result<usize> {
+    check_unguarded_nesting(tokens)?;
+    let mut outer = Vec::new();
+    let mut group = Group::default();
+    let (mut relations, mut deepest) = (0, 0);
+    for TokenWithSpan { token, .. } in tokens {
+        let keyword = keyword(token);
+        group.run += 1;
+        group.subscripts = if *token == Token::LBracket {
+            group.subscripts + 1
+        } else {
+            0
+        };
+        if group.subscripts > MAX_TYPE_DEPTH {
+            return Err(type_too_deep());
+        }
+        match (token, keyword) {
+            (Token::LParen | Token::LBracket | Token::LBrace, _) | (_, Keyword::CASE) => {
+                let is_case = keyword == Keyword::CASE;
+                outer.push(std::mem::replace(
+                    &mut group,
+                    Group {
+                        is_case,
+                        ..Group::default()
+                    },
+                ));
+            }
+            (Token::RParen | Token::RBracket | Token::RBrace, _) | (_, Keyword::END)
+                if group.is_case == (keyword == Keyword::END) =>
+            {
+                if let Some(parent) = outer.pop() {
+                    let closed = std::mem::replace(&mut group, parent);
+                    group.inner = group.inner.max(closed.depth());
+                }
+            }
+            (Token::Comma, _) | (_, Keyword::WHEN | Keyword::SELECT) => {
+                (group.deepest_item, group.run, group.inner) = (group.depth(), 0, 0);
+            }
+            (_, Keyword::UNION | Keyword::EXCEPT | Keyword::INTERSECT | Keyword::MINUS) => {
+                relations += 1
+            }
+            _ => {}
+        }
+        deepest = deepest.max(group.depth() + outer.len());
+        if deepest > MAX_TOKEN_DEPTH || outer.len() > MAX_EXPRESSION_DEPTH {
+            return Err(too_deep());
+        }
+        if relations > MAX_RELATIONS {
+            return Err(too_many_relations());
+        }
+    }
+    // A long list of tables or CTEs is flat here, and becomes a deep plan.
+    Ok((deepest + relations).max(tokens.len() / 4))
+}
+
+/// The parser recurses on these without counting.
+fn check_unguarded_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
+    let is_explain = |token: &&TokenWithSpan| keyword(&token.token) == Keyword::EXPLAIN;
+    if tokens.first().filter(is_explain).is_some()
+        && tokens.iter().filter(is_explain).count() > MAX_TYPE_DEPTH
+    {
+        return plan_err!("EXPLAIN cannot be explained");
+    }
+    let mut depth = 0_usize;
+    for (before, token) in tokens.iter().zip(tokens.iter().skip(1)) {
+        depth = match (keyword(&before.token), &token.token) {
+            (Keyword::ARRAY | Keyword::STRUCT, Token::Lt) => depth + 1,
+            (_, Token::Gt) => depth.saturating_sub(1),
+            (_, Token::ShiftRight) => depth.saturating_sub(2),
+            _ => depth,
+        };
+        if depth > MAX_TYPE_DEPTH {
+            return Err(type_too_deep());
+        }
+    }
+    Ok(())
+}
+
+/// Measures a parsed statement, or a part of one.
+pub(super) fn check_tree(tree: &impl Visit) -> Result<()> {
+    match tree.visit(&mut Measure::default()) {
+        ControlFlow::Continue(()) => Ok(()),
+        ControlFlow::Break(error) => Err(error),
+    }
+}
+
+#[derive(Default)]
+struct Measure {
+    depth: usize,
+    relations: usize,
+}
+
+impl Measure {
+    fn count_relation(&mut self) -> ControlFlow<DataFusionError> {
+        self.relations += 1;
+        if self.relations > MAX_RELATIONS {
+            return ControlFlow::Break(too_many_relations());
+        }
+        ControlFlow::Continue(())
+    }
+}
+
+impl Visitor for Measure {
+    type Break = DataFusionError;
+
+    fn pre_visit_expr(&mut self, _: &Expr) -> ControlFlow<Self::Break> {
+        self.depth += 1;
+        if self.depth > MAX_EXPRESSION_DEPTH {
+            return ControlFlow::Break(too_deep());
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_expr(&mut self, _: &Expr) -> ControlFlow<Self::Break> {
+        self.depth -= 1;
+        ControlFlow::Continue(())
+    }
+
+    fn pre_visit_query(&mut self, _: &Query) -> ControlFlow<Self::Break> {
+        self.count_relation()
+    }
+
+    fn pre_visit_table_factor(&mut self, _: &TableFactor) -> ControlFlow<Self::Break> {
+        self.count_relation()
+    }
+
+    fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Self::Break> {
+        match check_columns(select.projection.len()) {
+            Ok(()) => ControlFlow::Continue(()),
+            Err(error) => ControlFlow::Break(error),
+        }
+    }
+}
+
+/// Refuses a plan whose operators would call each other too deeply while it runs.
+pub(super) fn check_plan(plan: &LogicalPlan) -> Result<()> {
+    check_plan_below(plan, 0)
+}
+
+fn check_plan_below(plan: &LogicalPlan, above: usize) -> Result<()> {
+    // An alias disappears, and a chain of unions becomes one operator.
+    let is_free = matches!(plan, LogicalPlan::SubqueryAlias(_) | LogicalPlan::Union(_));
+    let depth = above + usize::from(!is_free);
+    if depth > MAX_PLAN_DEPTH {
+        return plan_err!(
+            "the query stacks too many joins, subqueries and views on one another; the limit is {MAX_PLAN_DEPTH} steps"
+        );
+    }
+    plan.apply_subqueries(|subquery| {
+        check_plan_below(subquery, depth).map(|()| TreeNodeRecursion::Continue)
+    })?;
+    plan.inputs()
+        .into_iter()
+        .try_for_each(|input| check_plan_below(input, depth))
+}
+
+/// Calls `work` on a stack that fits a statement whose tokens are `depth` deep.
+pub(super) fn with_stack<T>(depth: usize, work: impl FnOnce() -> T) -> T {
+    if depth <= SHALLOW {
+        return work();
+    }
+    stacker::maybe_grow(DEEP_STACK_BYTES / 2, DEEP_STACK_BYTES, work)
+}
+
+/// Polls `work` on a stack that fits a statement whose tokens are `depth` deep.
+pub(super) async fn on_stack<T>(depth: usize, work: impl Future<Output = T>) -> T {
+    let mut work = pin!(work);
+    poll_fn(|context| with_stack(depth, || work.as_mut().poll(context))).await
+}

@@ -1,0 +1,203 @@
+//! Runs one SQL statement: ours where DataFusion has no safe hook, and DataFusion's otherwise.
+
+mod alter;
+mod expressions;
+mod functions;
+mod index_kinds;
+mod indexes;
+mod limits;
+mod options;
+mod parse;
+mod relations;
+mod settings;
+mod tables;
+mod target;
+mod upkeep;
+mod vacuum;
+mod versions;
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use datafusion::common::{DFSchema, TableReference, plan_err};
+use datafusion::error::Result;
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::logical_expr::dml::InsertOp;
+use datafusion::logical_expr::{
+    self as logical, DdlStatement, DropTable, ExplainOption, LogicalPlan, LogicalPlanBuilder,
+    LogicalTableSource,
+};
+use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
+use datafusion::sql::parser::Statement;
+use datafusion::sql::sqlparser::ast::{self, ObjectName};
+
+use crate::error::without_credentials;
+use crate::{LanceOptions, catalog, dml};
+use parse::{Command, Tokens};
+
+/// Adds our hooks to a session.
+pub(crate) fn install(mut builder: SessionStateBuilder) -> SessionStateBuilder {
+    let functions = functions::all().map(|function| (function.name().to_owned(), function));
+    builder
+        .table_functions()
+        .get_or_insert_default()
+        .extend(functions);
+    builder
+        .relation_planners()
+        .get_or_insert_default()
+        .push(Arc::new(functions::Relations));
+    builder
+        .optimizer()
+        .get_or_insert_default()
+        .rules
+        .insert(0, Arc::new(functions::BindPrefilters));
+    builder
+        .file_formats()
+        .get_or_insert_default()
+        .push(Arc::new(target::LanceFormat));
+    builder.with_analyzer_rule(Arc::new(target::PlanCopy))
+}
+
+pub(crate) async fn run(
+    context: &SessionContext,
+    sql: &str,
+    allowed: SQLOptions,
+) -> Result<DataFrame> {
+    let state = context.state();
+    catalog::follow_settings(&state);
+    let tokens = Tokens::new(sql, &state.config_options().sql_parser)?;
+    limits::on_stack(
+        tokens.depth(),
+        Box::pin(dispatch(context, state, tokens, allowed)),
+    )
+    .await
+}
+
+async fn dispatch(
+    context: &SessionContext,
+    state: SessionState,
+    tokens: Tokens,
+    allowed: SQLOptions,
+) -> Result<DataFrame> {
+    let is_lance = |name: &ObjectName| {
+        let name = expressions::table_name(&state, name.clone());
+        name.is_ok_and(|name| catalog::lance_schema(&state, &name).is_some())
+    };
+    let result = match tokens.parse(&state.config_options().sql_parser, is_lance)? {
+        Command::DataFusion(statement) => {
+            return Box::pin(through_datafusion(context, state, *statement, allowed)).await;
+        }
+        Command::CreateTable(table) => {
+            require_ddl(allowed, "CREATE TABLE")?;
+            if table.query.is_some() || table.or_replace {
+                require_dml(allowed, "CREATE TABLE that writes or replaces rows")?;
+            }
+            Box::pin(tables::create(state, *table)).await?;
+            None
+        }
+        Command::OnTable(name, action) => {
+            let name = expressions::table_name(&state, name)?;
+            Box::pin(upkeep::run(&state, &name, *action, allowed)).await?
+        }
+        Command::DropIndex { name, if_exists } => {
+            require_ddl(allowed, "DROP INDEX")?;
+            Box::pin(upkeep::drop_index_anywhere(&state, &name, if_exists)).await?;
+            None
+        }
+    };
+    match result {
+        Some(rows) => context.read_batch(rows),
+        None => nothing(context),
+    }
+}
+
+async fn through_datafusion(
+    context: &SessionContext,
+    mut state: SessionState,
+    mut statement: Statement,
+    allowed: SQLOptions,
+) -> Result<DataFrame> {
+    relations::open(&mut state, &mut statement).await?;
+    if let Statement::Statement(inner) = &statement
+        && let ast::Statement::ShowVariable { variable } = inner.as_ref()
+        && let [prefix, key] = variable.as_slice()
+        && prefix.value.eq_ignore_ascii_case("lance")
+    {
+        let options = LanceOptions::of(state.config_options());
+        return context.read_batch(settings::show(&options, &key.value.to_lowercase())?);
+    }
+    let plan = plan(&state, statement).await?;
+    limits::check_plan(&plan)?;
+    allowed.verify_plan(&plan)?;
+
+    match &plan {
+        LogicalPlan::Ddl(DdlStatement::DropTable(DropTable { name, .. })) => {
+            if let Some(schema) = tables::owner(&state, name).await? {
+                schema.delete(name.table()).await?;
+                return nothing(context);
+            }
+            if catalog::is_path(name.table()) && !context.table_exist(name.clone())? {
+                return plan_err!(
+                    "DROP TABLE takes a name, not the path {}",
+                    without_credentials(name.table())
+                );
+            }
+        }
+        LogicalPlan::Statement(logical::Statement::ResetVariable(reset)) => {
+            if let Some(key) = reset.variable.strip_prefix(settings::PREFIX) {
+                settings::reset(context, key)?;
+                return nothing(context);
+            }
+        }
+        _ => {}
+    }
+    context.execute_logical_plan(plan).await
+}
+
+async fn plan(state: &SessionState, statement: Statement) -> Result<LogicalPlan> {
+    let is_ours = |statement: &Statement| matches!(statement, Statement::Statement(inner) if matches!(**inner, ast::Statement::Merge(_) | ast::Statement::Update(_)));
+    match statement {
+        Statement::Statement(statement) => dml::plan_statement(state, *statement).await,
+        Statement::Explain(explain) if is_ours(&explain.statement) => {
+            let format = explain.format.as_deref().map(str::parse).transpose()?;
+            let how = ExplainOption::default()
+                .with_analyze(explain.analyze)
+                .with_verbose(explain.verbose)
+                .with_format(
+                    format.unwrap_or_else(|| state.config_options().explain.format.clone()),
+                );
+            let change = Box::pin(plan(state, *explain.statement)).await?;
+            LogicalPlanBuilder::from(change)
+                .explain_option_format(how)?
+                .build()
+        }
+        other => state.statement_to_plan(other).await,
+    }
+}
+
+/// The result of a statement that has none.
+fn nothing(context: &SessionContext) -> Result<DataFrame> {
+    Ok(DataFrame::new(
+        context.state(),
+        LogicalPlanBuilder::empty(false).build()?,
+    ))
+}
+
+// `SQLOptions` can only be asked about a plan.
+fn require_ddl(allowed: SQLOptions, statement: &str) -> Result<()> {
+    let example = DropTable {
+        name: TableReference::bare("t"),
+        if_exists: false,
+        schema: Arc::new(DFSchema::empty()),
+    };
+    let verdict = allowed.verify_plan(&LogicalPlan::Ddl(DdlStatement::DropTable(example)));
+    verdict.or_else(|_| plan_err!("DDL not supported: {statement}"))
+}
+
+fn require_dml(allowed: SQLOptions, statement: &str) -> Result<()> {
+    let table = Arc::new(LogicalTableSource::new(Arc::new(Schema::empty())));
+    let rows = LogicalPlanBuilder::empty(false).build()?;
+    let example = LogicalPlanBuilder::insert_into(rows, "t", table, InsertOp::Append)?.build()?;
+    let verdict = allowed.verify_plan(&example);
+    verdict.or_else(|_| plan_err!("DML not supported: {statement}"))
+}

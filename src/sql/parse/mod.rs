@@ -1,0 +1,275 @@
+//! Turns the text of one statement into a [`Command`].
+//!
+//! The text is tokenized once. Clauses that DataFusion's parser lacks are respelled in the tokens,
+//! statements that it lacks are parsed here, and everything else is left to it.
+
+mod create;
+mod respell;
+mod upkeep;
+
+use datafusion::common::{plan_datafusion_err, plan_err};
+use datafusion::config::SqlParserOptions;
+use datafusion::error::Result;
+use datafusion::sql::parser::{DFParserBuilder, Statement};
+use datafusion::sql::sqlparser::ast::{self, ColumnDef, Ident, ObjectName, OrderByExpr};
+use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+
+pub(super) use respell::restore_version_clause;
+
+use super::limits;
+use super::options::StatementOptions;
+
+/// One parsed statement.
+pub(super) enum Command {
+    /// A statement that DataFusion's parser knows.
+    DataFusion(Box<Statement>),
+    /// `CREATE TABLE` in a Lance schema.
+    CreateTable(Box<CreateTable>),
+    /// A statement about one existing Lance table.
+    OnTable(ObjectName, Box<Action>),
+    /// `DROP INDEX` that does not say on which table.
+    DropIndex { name: String, if_exists: bool },
+}
+
+pub(super) struct CreateTable {
+    pub(super) name: ObjectName,
+    pub(super) or_replace: bool,
+    pub(super) if_not_exists: bool,
+    pub(super) columns: Vec<ColumnDef>,
+    pub(super) constraints: Vec<ast::TableConstraint>,
+    pub(super) partitioned_by: Vec<Partition>,
+    pub(super) order: Vec<OrderByExpr>,
+    pub(super) options: StatementOptions,
+    pub(super) query: Option<Box<ast::Query>>,
+}
+
+pub(super) struct Partition {
+    pub(super) column: Ident,
+    pub(super) buckets: Option<u64>,
+}
+
+pub(super) enum Action {
+    Analyze,
+    Optimize(StatementOptions),
+    Vacuum(StatementOptions),
+    Restore(ast::TableVersion),
+    CreateTag {
+        name: String,
+        if_not_exists: bool,
+        version: Option<ast::TableVersion>,
+    },
+    DropTag {
+        name: String,
+        if_exists: bool,
+    },
+    AlterColumns(Vec<ColumnChange>),
+    CreateIndex(CreateIndex),
+    DropIndex {
+        name: String,
+        if_exists: bool,
+    },
+    /// Brings one index, or all, up to date.
+    OptimizeIndexes(Option<String>, StatementOptions),
+    ShowIndexes,
+}
+
+pub(super) enum ColumnChange {
+    Add {
+        column: ColumnDef,
+        if_not_exists: bool,
+    },
+    Drop {
+        column: Ident,
+        if_exists: bool,
+    },
+    Rename {
+        column: Ident,
+        to: Ident,
+    },
+    Retype {
+        column: Ident,
+        to: ast::DataType,
+        using: Option<Box<ast::Expr>>,
+    },
+    SetNullable {
+        column: Ident,
+        nullable: bool,
+    },
+}
+
+pub(super) struct CreateIndex {
+    pub(super) name: Option<String>,
+    pub(super) or_replace: bool,
+    pub(super) if_not_exists: bool,
+    /// A column, then the fields inside it.
+    pub(super) column: Vec<Ident>,
+    pub(super) kind: Option<String>,
+    pub(super) options: StatementOptions,
+}
+
+/// The tokens of a statement that is within the limits on size and depth.
+pub(super) struct Tokens {
+    tokens: Vec<TokenWithSpan>,
+    depth: usize,
+}
+
+impl Tokens {
+    pub(super) fn new(sql: &str, options: &SqlParserOptions) -> Result<Self> {
+        limits::check_size(sql)?;
+        let dialect = dialect(options)?;
+        let tokens = Tokenizer::new(dialect.as_ref(), sql).tokenize_with_location();
+        let mut tokens = tokens.map_err(ParserError::from)?;
+        tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+        let depth = limits::check_tokens(&tokens)?;
+        Ok(Self { tokens, depth })
+    }
+
+    /// An upper bound on the depth of the statement's syntax tree.
+    pub(super) fn depth(&self) -> usize {
+        self.depth
+    }
+
+    /// Parses one statement. `is_lance` says whether a new table of that name would be a dataset.
+    pub(super) fn parse(
+        self,
+        options: &SqlParserOptions,
+        is_lance: impl Fn(&ObjectName) -> bool,
+    ) -> Result<Command> {
+        let dialect = dialect(options)?;
+        let parser = |tokens| {
+            Parser::new(dialect.as_ref())
+                .with_recursion_limit(options.recursion_limit)
+                .with_tokens_with_locations(tokens)
+        };
+
+        let mut ours = parser(self.tokens);
+        if let Some(command) = upkeep::parse(&mut ours, options.enable_ident_normalization)? {
+            return finish(&mut ours, command);
+        }
+        let mut ours = parser(respell::version_clauses(parser(ours.into_tokens()))?);
+        if let Some(table) = create::parse(&mut ours, is_lance)? {
+            return finish(&mut ours, Command::CreateTable(Box::new(table)));
+        }
+
+        let mut tokens = respell::buckets(ours.into_tokens());
+        if tokens
+            .iter()
+            .take(6)
+            .any(|token| is_word(&token.token, "MERGE"))
+        {
+            tokens = respell::merge_wildcards(tokens);
+        }
+        let mut statements = DFParserBuilder::new(tokens)
+            .with_dialect(dialect.as_ref())
+            .with_recursion_limit(options.recursion_limit)
+            .build()?
+            .parse_statements()?;
+        match (statements.pop_front(), statements.is_empty()) {
+            (Some(statement), true) => Ok(Command::DataFusion(Box::new(statement))),
+            (Some(_), false) => plan_err!("lance_sql runs one statement at a time"),
+            (None, _) => plan_err!("there is no SQL statement to run"),
+        }
+    }
+
+    /// Parses one expression.
+    pub(super) fn parse_expr(self, options: &SqlParserOptions) -> Result<ast::Expr> {
+        let dialect = dialect(options)?;
+        let mut parser = Parser::new(dialect.as_ref())
+            .with_recursion_limit(options.recursion_limit)
+            .with_tokens_with_locations(self.tokens);
+        let expr = parser.parse_expr()?;
+        finish(&mut parser, expr)
+    }
+}
+
+fn dialect(options: &SqlParserOptions) -> Result<Box<dyn Dialect>> {
+    dialect_from_str(options.dialect)
+        .ok_or_else(|| plan_datafusion_err!("unknown SQL dialect {}", options.dialect))
+}
+
+fn finish<T>(parser: &mut Parser, parsed: T) -> Result<T> {
+    while parser.consume_token(&Token::SemiColon) {}
+    match parser.peek_token_ref() {
+        end if end.token == Token::EOF => Ok(parsed),
+        more => Ok(parser.expected_ref("the end of the statement", more)?),
+    }
+}
+
+fn is_word(token: &Token, expected: &str) -> bool {
+    matches!(token, Token::Word(word)
+        if word.quote_style.is_none() && word.value.eq_ignore_ascii_case(expected))
+}
+
+/// Whether the space-separated `phrase` comes next. Not all of our words are sqlparser keywords.
+fn peek_phrase(parser: &Parser, phrase: &str) -> bool {
+    let mut words = phrase.split(' ').enumerate();
+    words.all(|(at, word)| is_word(&parser.peek_nth_token_ref(at).token, word))
+}
+
+/// Consumes `phrase` if it comes next.
+fn accept(parser: &mut Parser, phrase: &str) -> bool {
+    let found = peek_phrase(parser, phrase);
+    if found {
+        phrase.split(' ').for_each(|_| parser.advance_token());
+    }
+    found
+}
+
+fn accept_any(parser: &mut Parser, phrases: &[&str]) -> bool {
+    phrases.iter().any(|phrase| accept(parser, phrase))
+}
+
+fn expect(parser: &mut Parser, phrase: &str) -> Result<(), ParserError> {
+    if accept(parser, phrase) {
+        return Ok(());
+    }
+    parser.expected_ref(phrase, parser.peek_token_ref())
+}
+
+fn parenthesized<'a, T>(
+    parser: &mut Parser<'a>,
+    item: impl FnMut(&mut Parser<'a>) -> Result<T, ParserError>,
+) -> Result<Vec<T>, ParserError> {
+    parser.expect_token(&Token::LParen)?;
+    let items = parser.parse_comma_separated(item)?;
+    parser.expect_token(&Token::RParen)?;
+    Ok(items)
+}
+
+/// Parses `WITH (key = value, ..)` or its synonyms, if that comes next. The `=` is optional, as in
+/// DataFusion's `OPTIONS`.
+fn options(parser: &mut Parser) -> Result<Option<StatementOptions>, ParserError> {
+    let keywords = [Keyword::WITH, Keyword::OPTIONS, Keyword::TBLPROPERTIES];
+    if parser.parse_one_of_keywords(&keywords).is_none() {
+        return Ok(None);
+    }
+    let pairs = parenthesized(parser, |parser| {
+        let mut key = parser.parse_identifier()?.value;
+        while parser.consume_token(&Token::Period) {
+            key = format!("{key}.{}", parser.parse_identifier()?.value);
+        }
+        let _ = parser.consume_token(&Token::Eq) || parser.consume_token(&Token::RArrow);
+        let sign = if parser.consume_token(&Token::Minus) {
+            "-"
+        } else {
+            ""
+        };
+        let value = match parser.next_token().token {
+            Token::Word(word) => word.value,
+            Token::Number(text, _)
+            | Token::SingleQuotedString(text)
+            | Token::DoubleQuotedString(text) => text,
+            // The token is not shown: it may be part of a secret.
+            _ => {
+                return Err(ParserError::ParserError(format!(
+                    "option {key} needs a value"
+                )));
+            }
+        };
+        Ok((key.to_lowercase(), format!("{sign}{value}")))
+    })?;
+    StatementOptions::new(pairs).map(Some)
+}

@@ -1,0 +1,197 @@
+//! Opens, before planning starts, what DataFusion's synchronous planner cannot: the old versions
+//! that a statement reads, and the tables that it searches.
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use datafusion::common::{TableReference, plan_datafusion_err, plan_err};
+use datafusion::datasource::provider_as_source;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::LogicalPlanBuilder;
+use datafusion::logical_expr::planner::{
+    PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
+};
+use datafusion::sql::parser::{CopyToSource, Statement};
+use datafusion::sql::sqlparser::ast::{
+    self, FromTable, Query, TableFactor, TableVersion, Visit, VisitMut, VisitorMut,
+};
+
+use super::functions::{self, SearchedTables};
+use super::parse::restore_version_clause;
+use super::{expressions, limits, versions};
+use crate::{LanceTableProvider, catalog};
+
+/// Checks `statement` against the limits, and gives `state` what it needs to plan it.
+pub(super) async fn open(state: &mut SessionState, mut statement: &mut Statement) -> Result<()> {
+    while let Statement::Explain(explain) = statement {
+        statement = &mut explain.statement;
+    }
+    let wanted = match statement {
+        Statement::Statement(statement) => Wanted::by(state, statement)?,
+        Statement::CopyTo(copy) => match &mut copy.source {
+            CopyToSource::Query(query) => Wanted::by(state, query)?,
+            CopyToSource::Relation(_) => return Ok(()),
+        },
+        Statement::CreateExternalTable(table) => {
+            limits::check_columns(table.columns.len())?;
+            limits::check_tree(&table.columns)?;
+            return limits::check_tree(&table.order_exprs);
+        }
+        Statement::Explain(_) | Statement::Reset(_) => return Ok(()),
+    };
+    let Wanted {
+        versions,
+        searched,
+        shows_tables,
+        ctes,
+        ..
+    } = wanted;
+
+    if shows_tables {
+        catalog::refresh(state).await?;
+    }
+    let mut old = Vec::new();
+    for (name, version) in versions {
+        if name.schema().is_none() && ctes.contains(name.table()) {
+            return plan_err!("'{name}' is defined by WITH, so it has no {version}");
+        }
+        let table = catalog::table(state, &name).await?;
+        let table = versions::checkout(state, table, &version).await?;
+        old.push((name, version, table));
+    }
+    let mut tables = SearchedTables::default();
+    for name in searched {
+        let table = catalog::table_from_text(state, &name).await?;
+        tables.0.insert(name, table);
+    }
+    state.config_mut().set_extension(Arc::new(tables));
+    state.register_relation_planner(Arc::new(OldVersions(old)))
+}
+
+/// What a statement needs opened.
+struct Wanted<'a> {
+    state: &'a SessionState,
+    versions: Vec<(TableReference, TableVersion)>,
+    searched: HashSet<String>,
+    ctes: HashSet<String>,
+    shows_tables: bool,
+}
+
+impl<'a> Wanted<'a> {
+    fn by(state: &'a SessionState, tree: &mut (impl Visit + VisitMut)) -> Result<Self> {
+        limits::check_tree(tree)?;
+        let mut wanted = Self {
+            state,
+            versions: Vec::new(),
+            searched: HashSet::new(),
+            ctes: HashSet::new(),
+            shows_tables: false,
+        };
+        match VisitMut::visit(tree, &mut wanted) {
+            ControlFlow::Continue(()) => Ok(wanted),
+            ControlFlow::Break(error) => Err(error),
+        }
+    }
+
+    fn note(&mut self, relation: &mut TableFactor) -> Result<()> {
+        restore_version_clause(relation);
+        let normalize = |ident| expressions::name(self.state, ident);
+        self.searched
+            .extend(functions::searched_table(relation, &normalize));
+        if let TableFactor::Table {
+            name,
+            version,
+            args,
+            ..
+        } = relation
+        {
+            let name = expressions::table_name(self.state, name.clone())?;
+            self.shows_tables |= name.schema() == Some("information_schema");
+            match (version, args) {
+                (Some(version), None) => self.versions.push((name, version.clone())),
+                (Some(version), Some(_)) => return plan_err!("a function has no {version}"),
+                (None, _) => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+impl VisitorMut for Wanted<'_> {
+    type Break = DataFusionError;
+
+    fn pre_visit_table_factor(&mut self, relation: &mut TableFactor) -> ControlFlow<Self::Break> {
+        self.note(relation)
+            .map_or_else(ControlFlow::Break, ControlFlow::Continue)
+    }
+
+    fn pre_visit_query(&mut self, query: &mut Query) -> ControlFlow<Self::Break> {
+        let ctes = query.with.iter().flat_map(|with| &with.cte_tables);
+        self.ctes
+            .extend(ctes.map(|cte| expressions::name(self.state, cte.alias.name.clone())));
+        ControlFlow::Continue(())
+    }
+
+    fn post_visit_statement(&mut self, statement: &mut ast::Statement) -> ControlFlow<Self::Break> {
+        self.shows_tables |= matches!(
+            statement,
+            ast::Statement::ShowTables { .. }
+                | ast::Statement::ShowColumns { .. }
+                | ast::Statement::ShowCreate { .. }
+        );
+        // DataFusion takes only the name of the table that a statement changes.
+        let changed = match &*statement {
+            ast::Statement::Delete(delete) => {
+                let (FromTable::WithFromKeyword(from) | FromTable::WithoutKeyword(from)) =
+                    &delete.from;
+                from.first().map(|from| &from.relation)
+            }
+            ast::Statement::Update(update) => Some(&update.table.relation),
+            ast::Statement::Merge(merge) => Some(&merge.table),
+            _ => None,
+        };
+        match changed {
+            Some(TableFactor::Table {
+                version: Some(version),
+                ..
+            }) => ControlFlow::Break(plan_datafusion_err!(
+                "a table with {version} cannot be changed; RESTORE makes an old version the latest"
+            )),
+            _ => ControlFlow::Continue(()),
+        }
+    }
+}
+
+/// Plans the tables with a version clause of one statement.
+#[derive(Debug)]
+struct OldVersions(Vec<(TableReference, TableVersion, LanceTableProvider)>);
+
+impl RelationPlanner for OldVersions {
+    fn plan_relation(
+        &self,
+        relation: TableFactor,
+        context: &mut dyn RelationPlannerContext,
+    ) -> Result<RelationPlanning> {
+        if let TableFactor::Table {
+            name,
+            alias,
+            version: Some(version),
+            ..
+        } = &relation
+        {
+            let name = context.object_name_to_table_reference(name.clone())?;
+            if let Some((.., table)) = self.0.iter().find(|old| old.0 == name && old.1 == *version)
+            {
+                let source = provider_as_source(Arc::new(table.clone()));
+                let plan = LogicalPlanBuilder::scan(name, source, None)?.build()?;
+                return Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(
+                    plan,
+                    alias.clone(),
+                ))));
+            }
+        }
+        Ok(RelationPlanning::Original(Box::new(relation)))
+    }
+}
