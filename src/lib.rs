@@ -6,6 +6,7 @@ mod decode;
 mod dml;
 mod error;
 mod factory;
+mod forward;
 mod group;
 mod options;
 mod provider;

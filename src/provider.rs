@@ -5,7 +5,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
-use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{DFSchema, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
@@ -20,9 +19,12 @@ use roaring::RoaringBitmap;
 
 use crate::dataset::{self, SystemColumn, Table, TableVersion};
 use crate::error::without_credentials;
+use crate::forward::forward_async;
 use crate::options::LanceOptions;
 use crate::scan::{LanceScanExec, ScanCaches, ScanPlan, ScanSpec, ScanTasks, can_push_down};
 use crate::{dml, stats, write};
+
+type Plan = Arc<dyn ExecutionPlan>;
 
 /// A Lance dataset as a table: register it, then `SELECT` from it and `INSERT` into it.
 ///
@@ -214,7 +216,6 @@ impl fmt::Debug for LanceTableProvider {
     }
 }
 
-#[async_trait]
 impl TableProvider for LanceTableProvider {
     fn schema(&self) -> SchemaRef {
         Arc::clone(&self.schema)
@@ -241,23 +242,53 @@ impl TableProvider for LanceTableProvider {
             .collect())
     }
 
-    async fn scan(
+    forward_async!(LanceTableProvider::plan_scan as scan<'a, 'b, 'c>(
+        session: &'a dyn Session,
+        projection: Option<&'b Vec<usize>>,
+        filters: &'c [Expr],
+        limit: Option<usize>,
+    ) -> Result<Plan>);
+
+    forward_async!(LanceTableProvider::plan_insert as insert_into<'a>(
+        session: &'a dyn Session,
+        input: Plan,
+        operation: InsertOp,
+    ) -> Result<Plan>);
+
+    forward_async!(LanceTableProvider::refuse_delete as delete_from<'a>(
+        session: &'a dyn Session,
+        filters: Vec<Expr>,
+    ) -> Result<Plan>);
+
+    forward_async!(LanceTableProvider::refuse_update as update<'a>(
+        session: &'a dyn Session,
+        assignments: Vec<(String, Expr)>,
+        filters: Vec<Expr>,
+    ) -> Result<Plan>);
+
+    forward_async!(LanceTableProvider::plan_truncate as truncate<'a>(
+        session: &'a dyn Session,
+    ) -> Result<Plan>);
+}
+
+impl LanceTableProvider {
+    async fn plan_scan(
         &self,
         session: &dyn Session,
         projection: Option<&Vec<usize>>,
         filters: &[Expr],
         limit: Option<usize>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
+    ) -> Result<Plan> {
         let plan = self.plan(session, projection, filters, limit).await?;
         Ok(Arc::new(LanceScanExec::new(plan, session.config_options())))
     }
 
-    async fn insert_into(
+    async fn plan_insert(
         &self,
         session: &dyn Session,
-        input: Arc<dyn ExecutionPlan>,
+        input: Plan,
         operation: InsertOp,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
+    ) -> Result<Plan> {
         if operation == InsertOp::Replace {
             return dml::plan_replace(session, self, input).await;
         }
@@ -265,20 +296,20 @@ impl TableProvider for LanceTableProvider {
         write::plan_insert(session, &self.table, &options, input, overwrite).await
     }
 
-    async fn delete_from(&self, _: &dyn Session, _: Vec<Expr>) -> Result<Arc<dyn ExecutionPlan>> {
+    async fn refuse_delete(&self, _: &dyn Session, _: Vec<Expr>) -> Result<Plan> {
         Err(dml::not_installed("DELETE"))
     }
 
-    async fn update(
+    async fn refuse_update(
         &self,
         _: &dyn Session,
         _: Vec<(String, Expr)>,
         _: Vec<Expr>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
+    ) -> Result<Plan> {
         Err(dml::not_installed("UPDATE"))
     }
 
-    async fn truncate(&self, session: &dyn Session) -> Result<Arc<dyn ExecutionPlan>> {
+    async fn plan_truncate(&self, session: &dyn Session) -> Result<Plan> {
         dml::plan_truncate(session, &self.table, &self.options(session)).await
     }
 }
