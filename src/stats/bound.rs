@@ -3,9 +3,10 @@
 //! Bounds of one column compare as Arrow's kernels compare its values. For floats that is the
 //! total order: -NaN < -inf, -0.0 < 0.0 and inf < NaN.
 
-use arrow::datatypes::{DataType, TimeUnit, i256};
+use arrow::datatypes::{ArrowPrimitiveType, DataType, Float16Type, TimeUnit, i256};
 use datafusion::common::ScalarValue;
-use half::f16;
+
+type Half = <Float16Type as ArrowPrimitiveType>::Native;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Bound {
@@ -120,7 +121,7 @@ fn int_scalar(value: i128, data_type: &DataType) -> Option<ScalarValue> {
         T::UInt64 => S::UInt64(value.try_into().ok()),
         T::Float16 => {
             let bits = order_f16(value.try_into().ok()?).cast_unsigned();
-            S::Float16(Some(f16::from_bits(bits)))
+            S::Float16(Some(Half::from_bits(bits)))
         }
         T::Float32 => f32::from_bits(order_f32(int?).cast_unsigned()).into(),
         T::Float64 => f64::from_bits(order_f64(long?).cast_unsigned()).into(),
