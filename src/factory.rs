@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use arrow::compute::SortOptions;
-use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider, TableProviderFactory};
 use datafusion::common::{Constraint, Result, plan_err};
 use datafusion::logical_expr::{CreateExternalTable, Expr};
 
+use crate::forward::forward_async;
 use crate::write::{TableDefinition, open_or_create, parsed};
 use crate::{LanceOptions, LanceTableProvider, TableVersion};
 
@@ -28,9 +28,15 @@ impl LanceTableFactory {
     }
 }
 
-#[async_trait]
 impl TableProviderFactory for LanceTableFactory {
-    async fn create(
+    forward_async!(LanceTableFactory::open as create<'a, 'b>(
+        session: &'a dyn Session,
+        command: &'b CreateExternalTable,
+    ) -> Result<Arc<dyn TableProvider>>);
+}
+
+impl LanceTableFactory {
+    async fn open(
         &self,
         session: &dyn Session,
         command: &CreateExternalTable,

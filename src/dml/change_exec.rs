@@ -5,7 +5,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use datafusion::catalog::Session;
 use datafusion::common::{Result, not_impl_err};
 use datafusion::execution::config::SessionConfig;
@@ -17,13 +16,13 @@ use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, Distribution, ExecutionPlan, ExecutionPlanProperties,
     PlanProperties,
 };
+use futures::future::BoxFuture;
 
 use crate::write::{
     COUNT, InputOrder, Target, WriteMetrics, count_row, final_properties, with_config,
 };
 
 /// What a statement does with the partitions of its input.
-#[async_trait]
 pub(super) trait Action: Send + Sync {
     /// The statement's keyword.
     fn name(&self) -> &'static str;
@@ -36,12 +35,12 @@ pub(super) trait Action: Send + Sync {
     }
 
     /// Commits the change, and returns the number of rows concerned.
-    async fn run(
-        &self,
+    fn run<'a>(
+        &'a self,
         inputs: Vec<SendableRecordBatchStream>,
         context: Arc<TaskContext>,
         metrics: WriteMetrics,
-    ) -> Result<u64>;
+    ) -> BoxFuture<'a, Result<u64>>;
 }
 
 #[derive(Clone)]

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{cast, filter_record_batch};
 use arrow::datatypes::{DataType, UInt64Type};
-use async_trait::async_trait;
 use datafusion::catalog::Session;
 use datafusion::common::{
     Column, DataFusionError, Result, internal_err, plan_datafusion_err, plan_err,
@@ -20,6 +19,7 @@ use datafusion::datasource::provider_as_source;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
 use datafusion::physical_plan::ExecutionPlan;
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
@@ -33,8 +33,8 @@ use super::replace_keys::Keys;
 use crate::error::without_credentials;
 use crate::write::{
     Change, InputOrder, Ledger, RowChange, RowIds, Spool, Stage, Target, WriteMetrics, batch_bytes,
-    buffer_size, check_bounded, check_writable, commit, converted, cooperative, primary_key,
-    run_all,
+    buffer_size, check_bounded, commit, converted, cooperative, primary_key, run_all,
+    version_to_change,
 };
 use crate::{LanceTableProvider, TableVersion};
 
@@ -44,10 +44,9 @@ pub(crate) async fn plan_replace(
     input: Arc<dyn ExecutionPlan>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let (table, state) = (provider.table(), state_of(session)?);
-    check_writable(table)?;
+
     check_bounded(&input)?;
-    let reads_target = table.was_read(session);
-    let dataset = table.snapshot(session).await?;
+    let (dataset, reads_target) = version_to_change(table, session).await?;
     let (names, uri) = (
         primary_key(dataset.schema()),
         without_credentials(table.uri()),
@@ -106,7 +105,6 @@ enum Piece {
     Spilled(Range<u64>),
 }
 
-#[async_trait]
 impl Action for Replace {
     fn name(&self) -> &'static str {
         "REPLACE"
@@ -120,50 +118,52 @@ impl Action for Replace {
         true
     }
 
-    async fn run(
-        &self,
+    fn run<'a>(
+        &'a self,
         inputs: Vec<SendableRecordBatchStream>,
         context: Arc<TaskContext>,
         metrics: WriteMetrics,
-    ) -> Result<u64> {
-        let keys = Arc::new(Mutex::new(Keys::new(&self.key_types(), &context)?));
-        let budget = buffer_size(self.target.settings(), &context, inputs.len());
-        let holders = inputs.into_iter().enumerate().map(|(number, input)| {
-            let (input, spool) = (converted(&self.target, input), Spool::new(&context, budget));
-            hold(number, input, spool, self.key.clone(), Arc::clone(&keys))
-        });
-        let held = run_all(holders).await?;
-        let count = held.iter().map(|held| held.rows as u64).sum();
-        if count == 0 {
-            return Ok(0);
-        }
-        let winners = keys.lock().winners(held.iter().map(|held| held.rows));
-        let rows = held
-            .into_iter()
-            .zip(winners)
-            .map(|(held, winners)| self.replay(held, winners));
-        let (rows, ledger) = (rows.collect(), Ledger::new(&self.target));
-        let staged = async {
-            Stage::new(&self.target, &ledger, context, metrics)
-                .await?
-                .run(rows, RowIds::New)
-                .await
-        };
-        let added = match staged.await {
-            Ok(added) => added,
-            Err(error) => return ledger.settle(Err(error)).await,
-        };
-        commit(
-            &self.target,
-            &mut Staged {
-                replace: self,
-                keys,
-                added,
-            },
-            ledger,
-        )
-        .await?;
-        Ok(count)
+    ) -> BoxFuture<'a, Result<u64>> {
+        Box::pin(async move {
+            let keys = Arc::new(Mutex::new(Keys::new(&self.key_types(), &context)?));
+            let budget = buffer_size(self.target.settings(), &context, inputs.len());
+            let holders = inputs.into_iter().enumerate().map(|(number, input)| {
+                let (input, spool) = (converted(&self.target, input), Spool::new(&context, budget));
+                hold(number, input, spool, self.key.clone(), Arc::clone(&keys))
+            });
+            let held = run_all(holders).await?;
+            let count = held.iter().map(|held| held.rows as u64).sum();
+            if count == 0 {
+                return Ok(0);
+            }
+            let winners = keys.lock().winners(held.iter().map(|held| held.rows));
+            let rows = held
+                .into_iter()
+                .zip(winners)
+                .map(|(held, winners)| self.replay(held, winners));
+            let (rows, ledger) = (rows.collect(), Ledger::new(&self.target));
+            let staged = async {
+                Stage::new(&self.target, &ledger, context, metrics)
+                    .await?
+                    .run(rows, RowIds::New)
+                    .await
+            };
+            let added = match staged.await {
+                Ok(added) => added,
+                Err(error) => return ledger.settle(Err(error)).await,
+            };
+            commit(
+                &self.target,
+                &mut Staged {
+                    replace: self,
+                    keys,
+                    added,
+                },
+                ledger,
+            )
+            .await?;
+            Ok(count)
+        })
     }
 }
 
@@ -279,22 +279,23 @@ struct Staged<'a> {
     added: Vec<Fragment>,
 }
 
-#[async_trait]
 impl Change for Staged<'_> {
-    async fn operation(
-        &mut self,
-        latest: Option<&Arc<Dataset>>,
-        ledger: &Ledger,
-    ) -> Result<Option<Operation>> {
-        let Some(latest) = latest else {
-            return Ok(None);
-        };
-        self.replace.target.check_columns(latest)?;
-        let change = RowChange {
-            deleted: &self.replace.stored_rows(latest, &self.keys).await?,
-            added: &self.added,
-            changed_columns: None,
-        };
-        change.operation(&self.replace.target, latest, ledger).await
+    fn operation<'a>(
+        &'a mut self,
+        latest: Option<&'a Arc<Dataset>>,
+        ledger: &'a Ledger,
+    ) -> BoxFuture<'a, Result<Option<Operation>>> {
+        Box::pin(async move {
+            let Some(latest) = latest else {
+                return Ok(None);
+            };
+            self.replace.target.check_columns(latest)?;
+            let change = RowChange {
+                deleted: &self.replace.stored_rows(latest, &self.keys).await?,
+                added: &self.added,
+                changed_columns: None,
+            };
+            change.operation(&self.replace.target, latest, ledger).await
+        })
     }
 }

@@ -9,7 +9,6 @@ use std::time::Instant;
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
-use async_trait::async_trait;
 use datafusion::catalog::{MemTable, Session, TableProvider};
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{
@@ -21,6 +20,7 @@ use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext
 use datafusion::logical_expr::dml::InsertOp;
 use datafusion::logical_expr::{DmlStatement, Expr, LogicalPlan, WriteOp};
 use datafusion::physical_plan::{ExecutionPlan, collect};
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
@@ -32,6 +32,7 @@ use roaring::RoaringTreemap;
 use super::change_exec::{Action, LanceChangeExec, state_of};
 use crate::LanceTableProvider;
 use crate::error::Error;
+use crate::forward::forward_async;
 use crate::write::{
     Change, Converter, InputOrder, Ledger, RowChange, RowIds, Stage, Target, WriteMetrics,
     back_off, check_bounded, check_writable, commit, cooperative, run_all,
@@ -109,7 +110,6 @@ fn can_run_twice(query: &LogicalPlan) -> Result<bool> {
     Ok(repeatable)
 }
 
-#[async_trait]
 impl TableProvider for Sink {
     fn schema(&self) -> SchemaRef {
         Arc::clone(self.query.schema().inner())
@@ -119,7 +119,22 @@ impl TableProvider for Sink {
         TableType::Temporary
     }
 
-    async fn scan(
+    forward_async!(Sink::refuse_scan as scan<'a, 'b, 'c>(
+        session: &'a dyn Session,
+        projection: Option<&'b Vec<usize>>,
+        filters: &'c [Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>>);
+
+    forward_async!(Sink::plan_change as insert_into<'a>(
+        session: &'a dyn Session,
+        input: Arc<dyn ExecutionPlan>,
+        operation: InsertOp,
+    ) -> Result<Arc<dyn ExecutionPlan>>);
+}
+
+impl Sink {
+    async fn refuse_scan(
         &self,
         _: &dyn Session,
         _: Option<&Vec<usize>>,
@@ -129,7 +144,7 @@ impl TableProvider for Sink {
         plan_err!("the changes to {} cannot be read", self.name)
     }
 
-    async fn insert_into(
+    async fn plan_change(
         &self,
         session: &dyn Session,
         input: Arc<dyn ExecutionPlan>,
@@ -190,7 +205,6 @@ struct Apply {
     row_ids: RowIds,
 }
 
-#[async_trait]
 impl Action for Apply {
     fn name(&self) -> &'static str {
         self.sink.effects.name
@@ -200,26 +214,28 @@ impl Action for Apply {
         &self.target
     }
 
-    async fn run(
-        &self,
+    fn run<'a>(
+        &'a self,
         inputs: Vec<SendableRecordBatchStream>,
         context: Arc<TaskContext>,
         metrics: WriteMetrics,
-    ) -> Result<u64> {
-        let mut started = Instant::now();
-        let mut result = self.run_once(inputs, Arc::clone(&context), metrics).await;
-        for rerun in 1..=RERUNS {
-            let conflict = |error: &DataFusionError| {
-                matches!(Error::find(error), Some(Error::Conflict { .. }))
-            };
-            if !self.sink.may_run_again || !result.as_ref().is_err_and(conflict) {
-                break;
+    ) -> BoxFuture<'a, Result<u64>> {
+        Box::pin(async move {
+            let mut started = Instant::now();
+            let mut result = self.run_once(inputs, Arc::clone(&context), metrics).await;
+            for rerun in 1..=RERUNS {
+                let conflict = |error: &DataFusionError| {
+                    matches!(Error::find(error), Some(Error::Conflict { .. }))
+                };
+                if !self.sink.may_run_again || !result.as_ref().is_err_and(conflict) {
+                    break;
+                }
+                back_off(rerun, started.elapsed()).await;
+                started = Instant::now();
+                result = self.run_again(Arc::clone(&context)).await;
             }
-            back_off(rerun, started.elapsed()).await;
-            started = Instant::now();
-            result = self.run_again(Arc::clone(&context)).await;
-        }
-        result
+            result
+        })
     }
 }
 
@@ -388,21 +404,22 @@ struct Staged<'a> {
     added: Vec<Fragment>,
 }
 
-#[async_trait]
 impl Change for Staged<'_> {
-    async fn operation(
-        &mut self,
-        latest: Option<&Arc<Dataset>>,
-        ledger: &Ledger,
-    ) -> Result<Option<Operation>> {
-        let Some(latest) = latest else {
-            return Ok(None);
-        };
-        let change = RowChange {
-            deleted: &self.deleted,
-            added: &self.added,
-            changed_columns: self.apply.sink.effects.updates.as_deref(),
-        };
-        change.operation(&self.apply.target, latest, ledger).await
+    fn operation<'a>(
+        &'a mut self,
+        latest: Option<&'a Arc<Dataset>>,
+        ledger: &'a Ledger,
+    ) -> BoxFuture<'a, Result<Option<Operation>>> {
+        Box::pin(async move {
+            let Some(latest) = latest else {
+                return Ok(None);
+            };
+            let change = RowChange {
+                deleted: &self.deleted,
+                added: &self.added,
+                changed_columns: self.apply.sink.effects.updates.as_deref(),
+            };
+            change.operation(&self.apply.target, latest, ledger).await
+        })
     }
 }

@@ -2,26 +2,26 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use datafusion::catalog::Session;
 use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
+use futures::future::BoxFuture;
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
 
 use super::change_exec::{Action, LanceChangeExec};
 use crate::dataset::{Table, fragment_sizes};
 use crate::options::LanceOptions;
-use crate::write::{Change, InputOrder, Ledger, Target, WriteMetrics, check_writable, commit};
+use crate::write::{Change, InputOrder, Ledger, Target, WriteMetrics, commit, version_to_change};
 
 pub(crate) async fn plan_truncate(
     session: &dyn Session,
     table: &Table,
     options: &LanceOptions,
 ) -> Result<Arc<dyn ExecutionPlan>> {
-    check_writable(table)?;
-    let target = Target::for_change(table.snapshot(session).await?, options, false).await?;
+    let (dataset, _) = version_to_change(table, session).await?;
+    let target = Target::for_change(dataset, options, false).await?;
     Ok(Arc::new(LanceChangeExec::new(
         Truncate(target),
         None,
@@ -31,7 +31,6 @@ pub(crate) async fn plan_truncate(
 
 struct Truncate(Arc<Target>);
 
-#[async_trait]
 impl Action for Truncate {
     fn name(&self) -> &'static str {
         "TRUNCATE"
@@ -41,15 +40,17 @@ impl Action for Truncate {
         &self.0
     }
 
-    async fn run(
-        &self,
+    fn run<'a>(
+        &'a self,
         _: Vec<SendableRecordBatchStream>,
         _: Arc<TaskContext>,
         _: WriteMetrics,
-    ) -> Result<u64> {
-        let mut change = RemoveAll { rows: 0 };
-        commit(&self.0, &mut change, Ledger::new(&self.0)).await?;
-        Ok(change.rows)
+    ) -> BoxFuture<'a, Result<u64>> {
+        Box::pin(async move {
+            let mut change = RemoveAll { rows: 0 };
+            commit(&self.0, &mut change, Ledger::new(&self.0)).await?;
+            Ok(change.rows)
+        })
     }
 }
 
@@ -57,30 +58,31 @@ struct RemoveAll {
     rows: u64,
 }
 
-#[async_trait]
 impl Change for RemoveAll {
-    async fn operation(
-        &mut self,
-        latest: Option<&Arc<Dataset>>,
-        _: &Ledger,
-    ) -> Result<Option<Operation>> {
-        self.rows = 0;
-        let Some(latest) = latest.filter(|latest| !latest.fragments().is_empty()) else {
-            return Ok(None);
-        };
-        let sizes = fragment_sizes(latest).await?;
-        self.rows = sizes
-            .iter()
-            .map(|size| u64::from(size.rows - size.deleted))
-            .sum();
-        Ok(Some(Operation::Delete {
-            updated_fragments: vec![],
-            deleted_fragment_ids: latest
-                .fragments()
+    fn operation<'a>(
+        &'a mut self,
+        latest: Option<&'a Arc<Dataset>>,
+        _: &'a Ledger,
+    ) -> BoxFuture<'a, Result<Option<Operation>>> {
+        Box::pin(async move {
+            self.rows = 0;
+            let Some(latest) = latest.filter(|latest| !latest.fragments().is_empty()) else {
+                return Ok(None);
+            };
+            let sizes = fragment_sizes(latest).await?;
+            self.rows = sizes
                 .iter()
-                .map(|fragment| fragment.id)
-                .collect(),
-            predicate: "true".to_owned(),
-        }))
+                .map(|size| u64::from(size.rows - size.deleted))
+                .sum();
+            Ok(Some(Operation::Delete {
+                updated_fragments: vec![],
+                deleted_fragment_ids: latest
+                    .fragments()
+                    .iter()
+                    .map(|fragment| fragment.id)
+                    .collect(),
+                predicate: "true".to_owned(),
+            }))
+        })
     }
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, TimeUnit};
-use async_trait::async_trait;
 use chrono::{DateTime, Utc};
 use datafusion::common::{ScalarValue, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::sql::sqlparser::ast;
+use futures::future::BoxFuture;
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
 
@@ -175,13 +175,12 @@ pub(super) async fn restore(
 
 struct Restore(u64);
 
-#[async_trait]
 impl Change for Restore {
-    async fn operation(
-        &mut self,
-        _: Option<&Arc<Dataset>>,
-        _: &Ledger,
-    ) -> Result<Option<Operation>> {
-        Ok(Some(Operation::Restore { version: self.0 }))
+    fn operation<'a>(
+        &'a mut self,
+        _: Option<&'a Arc<Dataset>>,
+        _: &'a Ledger,
+    ) -> BoxFuture<'a, Result<Option<Operation>>> {
+        Box::pin(async move { Ok(Some(Operation::Restore { version: self.0 })) })
     }
 }

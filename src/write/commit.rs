@@ -7,8 +7,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use async_trait::async_trait;
 use datafusion::common::{DataFusionError, Result};
+use futures::future::BoxFuture;
 use lance::Dataset;
 use lance::dataset::transaction::{Operation, TransactionBuilder};
 use lance::dataset::{CommitBuilder, WriteDestination};
@@ -27,20 +27,22 @@ const CONTENTION_LIMIT: Duration = Duration::from_secs(600);
 const TRIES: u32 = 3;
 
 /// A change whose files have been staged.
-#[async_trait]
 pub(crate) trait Change: Send {
     /// Whether an earlier commit has already made this change. Asked before any other check.
-    async fn is_committed(&mut self, _latest: Option<&Arc<Dataset>>) -> Result<bool> {
-        Ok(false)
+    fn is_committed<'a>(
+        &'a mut self,
+        _latest: Option<&'a Arc<Dataset>>,
+    ) -> BoxFuture<'a, Result<bool>> {
+        Box::pin(async move { Ok(false) })
     }
 
     /// The operation that makes the change on top of `latest`, or `None` if it changes nothing.
     /// Files that it stages go into `ledger`.
-    async fn operation(
-        &mut self,
-        latest: Option<&Arc<Dataset>>,
-        ledger: &Ledger,
-    ) -> Result<Option<Operation>>;
+    fn operation<'a>(
+        &'a mut self,
+        latest: Option<&'a Arc<Dataset>>,
+        ledger: &'a Ledger,
+    ) -> BoxFuture<'a, Result<Option<Operation>>>;
 }
 
 /// Commits `change` under the name `id`, and returns a version that has it. After an error,

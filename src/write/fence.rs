@@ -25,7 +25,7 @@ use lance_object_store::{
 };
 use lance_table::io::commit::ManifestNamingScheme;
 
-use super::sync::{sync_file, sync_folder_of};
+use super::sync::{sync_file, sync_folder_of, sync_folders_above};
 use crate::dataset::stores::Location;
 
 #[derive(Debug)]
@@ -117,7 +117,12 @@ impl Fence {
         };
         if self.sync && !self.wrapped {
             let synced = LocalFileSystem::new().with_fsync(true);
-            return synced.put_opts(path, payload, exclusive).await;
+            let published = synced.put_opts(path, payload, exclusive).await?;
+            if self.last_allowed == 1 {
+                // A table without rows has staged nothing that would have synced its folder.
+                sync_folders_above(path, usize::MAX).await?;
+            }
+            return Ok(published);
         }
         match self.inner.put_opts(path, payload.clone(), exclusive).await {
             Err(Error::NotImplemented { .. } | Error::NotSupported { .. })

@@ -3,8 +3,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use datafusion::common::Result;
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
@@ -91,72 +91,79 @@ impl<'a> Insertion<'a> {
     }
 }
 
-#[async_trait]
 impl Change for Insertion<'_> {
-    async fn is_committed(&mut self, latest: Option<&Arc<Dataset>>) -> Result<bool> {
-        let Some(latest) = latest else {
-            return Ok(false);
-        };
-        let committed = self.remove_committed(latest).await?;
-        if committed > 0 && !self.parts.is_empty() && self.target.spec.mode != Mode::Append {
-            let why = "some of these transactions have been committed without the others";
-            return Err(Error::conflict(self.target.uri(), why));
-        }
-        Ok(self.parts.is_empty())
+    fn is_committed<'a>(
+        &'a mut self,
+        latest: Option<&'a Arc<Dataset>>,
+    ) -> BoxFuture<'a, Result<bool>> {
+        Box::pin(async move {
+            let Some(latest) = latest else {
+                return Ok(false);
+            };
+            let committed = self.remove_committed(latest).await?;
+            if committed > 0 && !self.parts.is_empty() && self.target.spec.mode != Mode::Append {
+                let why = "some of these transactions have been committed without the others";
+                return Err(Error::conflict(self.target.uri(), why));
+            }
+            Ok(self.parts.is_empty())
+        })
     }
 
-    async fn operation(
-        &mut self,
-        latest: Option<&Arc<Dataset>>,
-        _: &Ledger,
-    ) -> Result<Option<Operation>> {
-        let (spec, uri) = (&self.target.spec, self.target.uri());
-        let fragments: Vec<_> = self
-            .parts
-            .iter()
-            .flat_map(|part| part.fragments.clone())
-            .collect();
-        let bases: Vec<_> = spec
-            .settings
-            .initial_bases
-            .iter()
-            .map(BasePath::from)
-            .collect();
-        let config: HashMap<_, _> = spec.settings.config.clone().into_iter().collect();
-        if let Some(latest) = latest {
-            let registered =
-                |base: &BasePath| latest.manifest.base_paths.get(&base.id) == Some(base);
-            if spec.mode == Mode::Create || !bases.iter().all(registered) {
-                return Err(Error::conflict(
-                    uri,
-                    "another writer created the table: it already exists",
-                ));
+    fn operation<'a>(
+        &'a mut self,
+        latest: Option<&'a Arc<Dataset>>,
+        _: &'a Ledger,
+    ) -> BoxFuture<'a, Result<Option<Operation>>> {
+        Box::pin(async move {
+            let (spec, uri) = (&self.target.spec, self.target.uri());
+            let fragments: Vec<_> = self
+                .parts
+                .iter()
+                .flat_map(|part| part.fragments.clone())
+                .collect();
+            let bases: Vec<_> = spec
+                .settings
+                .initial_bases
+                .iter()
+                .map(BasePath::from)
+                .collect();
+            let config: HashMap<_, _> = spec.settings.config.clone().into_iter().collect();
+            if let Some(latest) = latest {
+                let registered =
+                    |base: &BasePath| latest.manifest.base_paths.get(&base.id) == Some(base);
+                if spec.mode == Mode::Create || !bases.iter().all(registered) {
+                    return Err(Error::conflict(
+                        uri,
+                        "another writer created the table: it already exists",
+                    ));
+                }
+                if spec.mode == Mode::Append && fragments.is_empty() {
+                    return Ok(None);
+                }
+                if spec.mode != Mode::Redefine {
+                    self.target.check_columns(latest)?;
+                }
             }
-            if spec.mode == Mode::Append && fragments.is_empty() {
-                return Ok(None);
+            if !std::mem::replace(&mut self.files_checked, true) {
+                check_files(self.target, &fragments).await?;
             }
-            if spec.mode != Mode::Redefine {
-                self.target.check_columns(latest)?;
-            }
-        }
-        if !std::mem::replace(&mut self.files_checked, true) {
-            check_files(self.target, &fragments).await?;
-        }
-        Ok(Some(match (spec.mode, latest) {
-            (Mode::Append, Some(_)) => Operation::Append { fragments },
-            (Mode::Overwrite, Some(latest)) => Operation::Overwrite {
-                fragments,
-                schema: latest.schema().clone(),
-                config_upsert_values: None,
-                initial_bases: None,
-            },
-            _ => Operation::Overwrite {
-                fragments,
-                schema: spec.schema.clone(),
-                config_upsert_values: Some(config).filter(|config| !config.is_empty()),
-                initial_bases: Some(bases).filter(|bases| latest.is_none() && !bases.is_empty()),
-            },
-        }))
+            Ok(Some(match (spec.mode, latest) {
+                (Mode::Append, Some(_)) => Operation::Append { fragments },
+                (Mode::Overwrite, Some(latest)) => Operation::Overwrite {
+                    fragments,
+                    schema: latest.schema().clone(),
+                    config_upsert_values: None,
+                    initial_bases: None,
+                },
+                _ => Operation::Overwrite {
+                    fragments,
+                    schema: spec.schema.clone(),
+                    config_upsert_values: Some(config).filter(|config| !config.is_empty()),
+                    initial_bases: Some(bases)
+                        .filter(|bases| latest.is_none() && !bases.is_empty()),
+                },
+            }))
+        })
     }
 }
 

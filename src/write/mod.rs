@@ -50,7 +50,9 @@ pub(crate) use job::{COUNT, count_row, decode_node, encode_node, final_propertie
 pub(crate) use layout::Layout;
 pub(crate) use ledger::Ledger;
 pub(crate) use open_or_create::open_or_create;
-pub(crate) use plan::{check_bounded, check_writable, plan_insert, plan_write, write_dataframe};
+pub(crate) use plan::{
+    check_bounded, check_writable, plan_insert, plan_write, version_to_change, write_dataframe,
+};
 pub(crate) use row_change::RowChange;
 pub(crate) use settings::{parsed, positive};
 pub(crate) use spool::{Spool, batch_bytes, buffer_size};

@@ -39,9 +39,7 @@ pub(crate) async fn plan_insert(
     input: Plan,
     overwrite: bool,
 ) -> Result<Plan> {
-    check_writable(table)?;
-    let was_read = table.was_read(session);
-    let dataset = table.snapshot(session).await?;
+    let (dataset, was_read) = version_to_change(table, session).await?;
     let location = Location::of(&dataset).await?;
     let scanned = scanned_version(&input, &location).await?;
     let definition = TableDefinition::new(input.schema());
@@ -105,6 +103,19 @@ pub(crate) async fn write_dataframe(
     );
     let (_, dataset) = nodes(target.await?, input)?.run(context).await?;
     Ok(Arc::unwrap_or_clone(dataset))
+}
+
+/// The version of `table` that a statement writes to, and whether the statement has read it.
+pub(crate) async fn version_to_change(
+    table: &Table,
+    session: &dyn Session,
+) -> Result<(Arc<Dataset>, bool)> {
+    check_writable(table)?;
+    // Taking a snapshot here would count as a read when the same `DataFrame` is written again.
+    match table.was_read(session) {
+        true => Ok((table.snapshot(session).await?, true)),
+        false => Ok((table.latest().await?, false)),
+    }
 }
 
 pub(crate) fn check_writable(table: &Table) -> Result<()> {

@@ -5,8 +5,9 @@ use std::io::{Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, RecordBatch};
+use arrow::array::{Array, AsArray, OffsetSizeTrait, RecordBatch};
 use arrow::buffer::Buffer;
+use arrow::datatypes::DataType;
 use arrow::ipc::reader::StreamDecoder;
 use arrow::ipc::writer::StreamWriter;
 use datafusion::common::{Result, internal_err};
@@ -31,13 +32,41 @@ pub(crate) fn buffer_size(settings: &Settings, context: &TaskContext, sharers: u
 }
 
 /// The bytes of an array's own rows, without the rest of the buffers that it is a slice of.
-pub(super) fn used_bytes(array: &ArrayRef) -> usize {
-    let used = array.to_data().get_slice_memory_size();
-    used.unwrap_or_else(|_| array.get_array_memory_size())
+pub(super) fn used_bytes(array: &dyn Array) -> usize {
+    match array.data_type() {
+        DataType::List(_) => items_bytes(
+            array.as_list::<i32>().offsets(),
+            array.as_list::<i32>().values(),
+        ),
+        DataType::LargeList(_) => items_bytes(
+            array.as_list::<i64>().offsets(),
+            array.as_list::<i64>().values(),
+        ),
+        DataType::Map(..) => items_bytes(array.as_map().offsets(), array.as_map().entries()),
+        DataType::Struct(_) => array
+            .as_struct()
+            .columns()
+            .iter()
+            .map(|field| used_bytes(field))
+            .sum(),
+        _ => {
+            let used = array.to_data().get_slice_memory_size();
+            used.unwrap_or_else(|_| array.get_array_memory_size())
+        }
+    }
+}
+
+fn items_bytes<O: OffsetSizeTrait>(offsets: &[O], items: &dyn Array) -> usize {
+    let [first, end] = [offsets.first(), offsets.last()].map(|at| at.map_or(0, |at| at.as_usize()));
+    size_of_val(offsets) + used_bytes(&items.slice(first, end - first))
 }
 
 pub(crate) fn batch_bytes(batch: &RecordBatch) -> usize {
-    batch.columns().iter().map(used_bytes).sum()
+    batch
+        .columns()
+        .iter()
+        .map(|column| used_bytes(column))
+        .sum()
 }
 
 pub(crate) struct Spool {

@@ -3,5 +3,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
 mod group;
+#[cfg(feature = "s3")]
+mod s3_server;
 mod sql;
 mod write;

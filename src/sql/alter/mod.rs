@@ -10,7 +10,6 @@ mod fill;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use datafusion::common::{Column, plan_err};
 use datafusion::datasource::provider_as_source;
 use datafusion::error::Result;
@@ -18,6 +17,7 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
 use datafusion::prelude::DataFrame;
 use datafusion::sql::sqlparser::ast::ColumnOption;
+use futures::future::BoxFuture;
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
 use lance::datatypes::Schema;
@@ -129,52 +129,52 @@ struct NewColumns {
     preserves_nullability: bool,
 }
 
-#[async_trait]
 impl Change for NewColumns {
     // If rows were read, the commit has already checked that none changed.
-    async fn operation(
-        &mut self,
-        latest: Option<&Arc<Dataset>>,
-        _: &Ledger,
-    ) -> Result<Option<Operation>> {
-        let same_columns = |latest: &&Arc<Dataset>| {
-            latest.schema() == self.read.schema()
-                && latest.manifest().max_field_id() <= self.read.manifest().max_field_id()
-        };
-        let Some(latest) = latest.filter(same_columns) else {
-            let reason =
-                "another writer changed the columns after this statement read them; run it again";
-            return Err(Error::conflict(self.read.uri(), reason));
-        };
-        let schema = Schema {
-            fields: self.schema.fields.clone(),
-            metadata: latest.schema().metadata.clone(),
-        };
-        let preserves_nullability = self.preserves_nullability;
-        if !self.adds_fields {
-            return Ok(Some(Operation::Project {
+    fn operation<'a>(
+        &'a mut self,
+        latest: Option<&'a Arc<Dataset>>,
+        _: &'a Ledger,
+    ) -> BoxFuture<'a, Result<Option<Operation>>> {
+        Box::pin(async move {
+            let same_columns = |latest: &&Arc<Dataset>| {
+                latest.schema() == self.read.schema()
+                    && latest.manifest().max_field_id() <= self.read.manifest().max_field_id()
+            };
+            let Some(latest) = latest.filter(same_columns) else {
+                let reason = "another writer changed the columns after this statement read them; run it again";
+                return Err(Error::conflict(self.read.uri(), reason));
+            };
+            let schema = Schema {
+                fields: self.schema.fields.clone(),
+                metadata: latest.schema().metadata.clone(),
+            };
+            let preserves_nullability = self.preserves_nullability;
+            if !self.adds_fields {
+                return Ok(Some(Operation::Project {
+                    schema,
+                    preserves_nullability,
+                }));
+            }
+            let mut fragments = self
+                .fragments
+                .clone()
+                .unwrap_or_else(|| latest.fragments().to_vec());
+            // Lance refuses a file of which no column is left.
+            let live: HashSet<i32> = schema.field_ids().into_iter().collect();
+            for fragment in &mut fragments {
+                let lineage = fragment.spilled_row_lineage_field_ids();
+                fragment.files.retain(|file| {
+                    file.fields
+                        .iter()
+                        .any(|id| live.contains(id) || lineage.contains(id))
+                });
+            }
+            Ok(Some(Operation::Merge {
+                fragments,
                 schema,
                 preserves_nullability,
-            }));
-        }
-        let mut fragments = self
-            .fragments
-            .clone()
-            .unwrap_or_else(|| latest.fragments().to_vec());
-        // Lance refuses a file of which no column is left.
-        let live: HashSet<i32> = schema.field_ids().into_iter().collect();
-        for fragment in &mut fragments {
-            let lineage = fragment.spilled_row_lineage_field_ids();
-            fragment.files.retain(|file| {
-                file.fields
-                    .iter()
-                    .any(|id| live.contains(id) || lineage.contains(id))
-            });
-        }
-        Ok(Some(Operation::Merge {
-            fragments,
-            schema,
-            preserves_nullability,
-        }))
+            }))
+        })
     }
 }

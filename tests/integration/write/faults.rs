@@ -153,58 +153,71 @@ fn flattened<T: Send + 'static>(
     all.try_flatten().boxed()
 }
 
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Outcome {
+    Acknowledged,
+    Refused,
+    Unknown,
+}
+
+/// Runs `sql` on a copy of `original`, and returns how it went and how many requests it made.
+async fn run_failing(
+    original: &Faulty,
+    (sql, whole): (&str, &[i64]),
+    failing: Range<usize>,
+    takes_effect: bool,
+) -> (Outcome, usize) {
+    let store = Faulty {
+        inner: Arc::new(original.inner.fork()),
+        ..Faulty::default()
+    };
+    let context = store.session("").await;
+    store.fail(failing.clone(), takes_effect);
+    let result = run(&context, sql).await;
+    let requests = store.fail(0..0, false);
+    let found = store.values().await;
+    let (outcome, is_right) = match result.as_ref().map_err(Error::find) {
+        Ok(_) => (Outcome::Acknowledged, found == whole),
+        // One failure is never enough to leave a doubt.
+        Err(Some(Error::OutcomeUnknown { .. })) => (
+            Outcome::Unknown,
+            failing.len() > 1 && (found == whole || found == [10, 20]),
+        ),
+        Err(_) => (Outcome::Refused, found == [10, 20]),
+    };
+    assert!(
+        is_right,
+        "{sql}, {failing:?}, {takes_effect}: {outcome:?} with {found:?}"
+    );
+    (outcome, requests)
+}
+
 #[tokio::test]
 async fn a_write_is_whole_or_absent_whichever_request_fails() {
     let original = Faulty::default();
     let context = original.session("(id BIGINT PRIMARY KEY, v BIGINT)").await;
     count(&context, "INSERT INTO t VALUES (1, 10), (2, 20)").await;
-    let mut outcomes = [0; 3];
-    for (sql, whole) in [
+    let mut cases = vec![];
+    for write in [
         (
             "INSERT INTO t VALUES (3, 30), (4, 40)",
-            vec![10, 20, 30, 40],
+            &[10, 20, 30, 40][..],
         ),
-        ("REPLACE INTO t VALUES (2, 21), (3, 30)", vec![10, 21, 30]),
+        ("REPLACE INTO t VALUES (2, 21), (3, 30)", &[10, 21, 30]),
     ] {
-        for (outage, takes_effect) in [(1, false), (1, true), (1_000_000, false), (1_000_000, true)]
-        {
-            for first in 0.. {
-                let store = Faulty {
-                    inner: Arc::new(original.inner.fork()),
-                    ..Faulty::default()
-                };
-                let context = store.session("").await;
-                store.fail(first..first + outage, takes_effect);
-                let result = run(&context, sql).await;
-                let requests = store.fail(0..0, false);
-                let (found, case) = (
-                    store.values().await,
-                    format!("{sql}: {first}, {outage}, {takes_effect}"),
-                );
-                match result.as_ref().map_err(Error::find) {
-                    Ok(_) => {
-                        assert_eq!(found, whole, "{case}");
-                        outcomes[0] += 1;
-                    }
-                    Err(Some(Error::OutcomeUnknown { .. })) => {
-                        assert!(
-                            outage > 1 && (found == whole || found == [10, 20]),
-                            "{case}"
-                        );
-                        outcomes[1] += 1;
-                    }
-                    Err(_) => {
-                        assert_eq!(found, [10, 20], "{case}");
-                        outcomes[2] += 1;
-                    }
-                }
-                if requests <= first {
-                    break;
-                }
+        let (_, requests) = run_failing(&original, write, 0..0, false).await;
+        for (first, takes_effect) in (0..requests).flat_map(|n| [(n, false), (n, true)]) {
+            for failing in [first..first + 1, first..usize::MAX] {
+                cases.push(run_failing(&original, write, failing, takes_effect));
             }
         }
     }
-    assert!(outcomes.iter().all(|count| *count > 0), "{outcomes:?}");
+    // Side by side, since most of the time goes to waiting between retries.
+    let outcomes = futures::future::join_all(cases)
+        .await
+        .into_iter()
+        .map(|(outcome, _)| outcome);
+    assert_eq!(std::collections::BTreeSet::from_iter(outcomes).len(), 3);
 }
 
 #[tokio::test(flavor = "multi_thread")]

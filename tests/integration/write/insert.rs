@@ -68,13 +68,13 @@ async fn an_order_by_is_kept_in_storage() {
             "SELECT id, 'x' FROM source ORDER BY id DESC",
             &descending[..],
         ),
-        ("SELECT id, id FROM source ORDER BY -id", &descending[..]),
+        ("SELECT id, -id FROM source ORDER BY -id", &descending[..]),
         (
             "SELECT id + 0, id * 2 FROM source ORDER BY id DESC LIMIT 30000 OFFSET 5",
             &descending[5..30_005],
         ),
         (
-            "SELECT value, value FROM generate_series(39999, 0, -1) ORDER BY value DESC",
+            "SELECT value, -value FROM generate_series(39999, 0, -1) ORDER BY value DESC",
             &descending[..],
         ),
         (
@@ -128,7 +128,15 @@ async fn a_plan_that_runs_twice_inserts_twice() {
             .await
             .unwrap();
     }
-    assert_eq!(table.column("id").await, [7, 7]);
+    let frame = context.read_batch(ids([8])).unwrap();
+    for _ in 0..2 {
+        frame
+            .clone()
+            .write_table("t", Default::default())
+            .await
+            .unwrap();
+    }
+    assert_eq!(table.column("id").await, [7, 7, 8, 8]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

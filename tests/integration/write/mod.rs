@@ -1,10 +1,15 @@
 //! Writing: from SQL and from Rust, alone and against other writers, on stores that fail.
 
+mod changes;
 mod commits;
 mod faults;
 mod insert;
 mod params;
 mod partitions;
+#[cfg(feature = "cli")]
+mod processes;
+#[cfg(feature = "s3")]
+mod s3;
 mod scratch;
 mod transactions;
 mod types;
