@@ -5,5 +5,6 @@
 mod group;
 #[cfg(feature = "s3")]
 mod s3_server;
+mod scan;
 mod sql;
 mod write;

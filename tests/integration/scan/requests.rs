@@ -1,0 +1,88 @@
+//! What a query asks of an object store.
+
+use lance::dataset::builder::DatasetBuilder;
+
+use super::*;
+
+/// The dataset behind Lance's general object store code, which counts every request.
+async fn through_store(
+    stored: &Stored,
+) -> (SessionContext, Arc<lance_io::object_store::ObjectStore>) {
+    let uri = format!("file-object-store://{}", stored.uri());
+    let dataset = DatasetBuilder::from_uri(uri).load().await.unwrap();
+    let store = dataset.object_store(None).await.unwrap();
+    (
+        session_with(LanceTableProvider::try_new(Arc::new(dataset)).unwrap()),
+        store,
+    )
+}
+
+#[tokio::test]
+async fn planning_takes_few_requests_however_many_commits_there_were() {
+    let stored = Stored::new(counting(1)).await.analyzed().await;
+    let writer = stored.plain().await;
+    for k in 1..60 {
+        run(&writer, &format!("INSERT INTO t VALUES ({k}, 0)")).await;
+    }
+    let (ctx, store) = through_store(&stored).await;
+    let plan = ctx
+        .sql("SELECT v FROM t WHERE k = 30")
+        .await
+        .unwrap()
+        .create_physical_plan()
+        .await
+        .unwrap();
+    assert!(
+        Run {
+            rows: Vec::new(),
+            plan
+        }
+        .explained()
+        .contains("fragments=1/60")
+    );
+    let requests = store.io_stats_snapshot().read_iops;
+    assert!((1..=10).contains(&requests), "{requests}");
+}
+
+#[tokio::test]
+async fn a_wide_table_costs_only_the_columns_named() {
+    let columns = (0..2000).map(|column| (format!("c{column}"), longs([column, column + 1])));
+    let stored = Stored::new(RecordBatch::try_from_iter(columns).unwrap()).await;
+    let found = run(&stored.plain().await, "SELECT c7 FROM t WHERE c1000 > 1000").await;
+    assert_eq!(found.rows, ["8"]);
+    let size = std::fs::metadata(stored.data_file(0)).unwrap().len() as usize;
+    assert!(
+        found.metric("bytes_read") < size / 20,
+        "{} of {size}",
+        found.metric("bytes_read")
+    );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn reading_ahead_keeps_order_and_ends_with_the_query() {
+    use futures::TryStreamExt;
+    let stored = Stored::in_fragments(counting(2000), 10).await;
+    let (ctx, store) = through_store(&stored).await;
+    let expected: Vec<_> = (0..2000).step_by(7).map(|k| k.to_string()).collect();
+    assert_eq!(
+        rows(&ctx, "SELECT k FROM t WHERE k % 7 = 0").await,
+        expected
+    );
+
+    store.io_stats_incremental();
+    let mut stream = ctx
+        .sql("SELECT v FROM t")
+        .await
+        .unwrap()
+        .execute_stream()
+        .await
+        .unwrap();
+    stream.try_next().await.unwrap();
+    drop(stream);
+    while ctx.runtime_env().memory_pool.reserved() > 0 {
+        tokio::task::yield_now().await;
+    }
+    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    let requests = store.io_stats_incremental().read_iops;
+    assert!((1..50).contains(&requests), "{requests}");
+}
