@@ -157,6 +157,11 @@ impl LanceTableProvider {
             .unwrap_or_else(|| LanceOptions::of(session.config_options()))
     }
 
+    /// What was given to [`Self::with_options`].
+    pub(crate) fn own_options(&self) -> Option<&LanceOptions> {
+        self.options.as_ref()
+    }
+
     pub(crate) fn with_string_views(self, string_views: bool) -> Self {
         let table = self.table.clone().with_string_views(string_views);
         self.with_table(table)

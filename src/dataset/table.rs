@@ -111,6 +111,10 @@ impl Table {
         &self.schema
     }
 
+    pub(crate) fn has_string_views(&self) -> bool {
+        self.string_views
+    }
+
     pub(crate) fn is_pinned(&self) -> bool {
         self.pinned
     }

@@ -7,15 +7,16 @@ mod grouper;
 mod input;
 mod order;
 
-use async_trait::async_trait;
 use datafusion::common::{Column, plan_err};
 use datafusion::dataframe::DataFrame;
 use datafusion::error::Result;
+use futures::future::BoxFuture;
 
 pub use grouper::BatchStreamGrouper;
 
+use crate::{Dataset, WriteDestination, WriteParams, write};
+
 /// Methods that this crate adds to [`DataFrame`].
-#[async_trait]
 pub trait DataFrameExt: sealed::Sealed {
     /// Runs the query and yields each distinct value of `partition_columns` with its rows.
     ///
@@ -24,23 +25,61 @@ pub trait DataFrameExt: sealed::Sealed {
     /// order ends the stream with an error that names it.
     ///
     /// Names are matched exactly, without SQL's case folding.
-    async fn group_by_stream(self, partition_columns: &[&str]) -> Result<BatchStreamGrouper>;
+    fn group_by_stream(
+        self,
+        partition_columns: &[&str],
+    ) -> BoxFuture<'static, Result<BatchStreamGrouper>>;
+
+    /// Runs the query and writes its rows to `destination` as one new version. An `ORDER BY` is
+    /// kept in storage. Without `params`, the dataset must not exist yet.
+    fn write_lance<'a>(
+        self,
+        destination: impl Into<WriteDestination<'a>>,
+        params: Option<WriteParams>,
+    ) -> BoxFuture<'a, Result<Dataset>>;
 }
 
-#[async_trait]
 impl DataFrameExt for DataFrame {
-    async fn group_by_stream(self, partition_columns: &[&str]) -> Result<BatchStreamGrouper> {
-        if partition_columns.is_empty() {
-            return plan_err!("group_by_stream needs at least one partition column");
-        }
-        let mut keys = Vec::new();
-        for name in partition_columns {
-            let found = self.schema().qualified_field_with_unqualified_name(name)?;
-            keys.push(self.schema().index_of_column(&Column::from(found))?);
-        }
-        let (input, reservation) = input::execute_in_order(self).await?;
-        BatchStreamGrouper::try_new(input, keys, reservation)
+    fn group_by_stream(
+        self,
+        partition_columns: &[&str],
+    ) -> BoxFuture<'static, Result<BatchStreamGrouper>> {
+        let keys = key_positions(&self, partition_columns);
+        Box::pin(async move {
+            let keys = keys?;
+            let (input, reservation) = input::execute_in_order(self).await?;
+            BatchStreamGrouper::try_new(input, keys, reservation)
+        })
     }
+
+    fn write_lance<'a>(
+        self,
+        destination: impl Into<WriteDestination<'a>>,
+        params: Option<WriteParams>,
+    ) -> BoxFuture<'a, Result<Dataset>> {
+        write_frame(self, destination.into(), params)
+    }
+}
+
+/// Not generic, so that callers do not compile the write again.
+fn write_frame(
+    frame: DataFrame,
+    destination: WriteDestination<'_>,
+    params: Option<WriteParams>,
+) -> BoxFuture<'_, Result<Dataset>> {
+    Box::pin(write::write_dataframe(frame, destination, params))
+}
+
+fn key_positions(frame: &DataFrame, names: &[&str]) -> Result<Vec<usize>> {
+    if names.is_empty() {
+        return plan_err!("group_by_stream needs at least one partition column");
+    }
+    let schema = frame.schema();
+    let position = |name: &&str| {
+        let found = schema.qualified_field_with_unqualified_name(name)?;
+        schema.index_of_column(&Column::from(found))
+    };
+    names.iter().map(position).collect()
 }
 
 mod sealed {

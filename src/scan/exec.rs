@@ -91,6 +91,11 @@ impl LanceScanExec {
         &self.plan
     }
 
+    /// The rows that each partition reads.
+    pub(crate) fn shares(&self) -> &[Arc<AccessPlan>] {
+        &self.shares
+    }
+
     /// The same rows as one partition, in storage order.
     pub(crate) fn in_storage_order(&self) -> Arc<dyn ExecutionPlan> {
         Arc::new(

@@ -24,8 +24,9 @@ mod tasks;
 mod vetting;
 mod witness;
 
+pub(crate) use access::{AccessPlan, FragmentRanges};
 pub(crate) use exec::LanceScanExec;
 pub(crate) use plan::{ScanCaches, ScanPlan};
-pub(crate) use spec::{ScanSpec, can_push_down};
+pub(crate) use spec::{ScanColumn, ScanSpec, can_push_down};
 pub use tasks::{ScanTask, ScanTasks};
 pub(crate) use vetting::install;

@@ -32,7 +32,7 @@ pub(crate) struct ScanPlan {
     pub(crate) spec: ScanSpec,
     pub(crate) access: Arc<AccessPlan>,
     /// Statistics show that every row of `access` passes the filters.
-    pub(super) all_rows_match: bool,
+    pub(crate) all_rows_match: bool,
     /// The names of the indexes that narrowed `access`.
     pub(super) indexes: Vec<String>,
     pub(super) sizes: Arc<[FragmentSize]>,
@@ -101,6 +101,15 @@ impl ScanPlan {
             caches,
             columns,
             stats: Arc::new(stats),
+        })
+    }
+
+    /// Whether this version has every row of `access`, which came from another process.
+    pub(crate) fn has_rows(&self, access: &AccessPlan) -> bool {
+        access.0.iter().all(|fragment| {
+            let (size, last) = (self.sizes.get(fragment.position), fragment.ranges.last());
+            size.zip(last)
+                .is_some_and(|(size, last)| last.end <= size.rows)
         })
     }
 

@@ -31,6 +31,8 @@ use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, ObjectName};
 
+pub(crate) use self::functions::SearchTable;
+pub(crate) use self::target::WriteTarget;
 use crate::error::without_credentials;
 use crate::{LanceOptions, catalog, dml};
 use parse::{Command, Tokens};

@@ -42,6 +42,14 @@ impl TableDefinition {
         }
     }
 
+    /// The options that may leave this process: the others can hold credentials.
+    pub(crate) fn options_without_storage(&self) -> Result<HashMap<String, String>> {
+        Ok(TableOptions::parse(&self.options)?
+            .write
+            .into_iter()
+            .collect())
+    }
+
     /// The layout that the clauses and the options together declare for columns of `schema`.
     pub(super) fn layout(&self, schema: &Schema, options: &TableOptions) -> Result<Layout> {
         let (mut terms, mut order) = (self.partitioned_by.clone(), self.order.clone());

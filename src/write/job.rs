@@ -179,6 +179,17 @@ pub(crate) fn encode_node(plan: &dyn ExecutionPlan) -> Option<Result<Vec<u8>>> {
     Some(spec::to_bytes(&node))
 }
 
+/// Whether `plan` writes to a table that was given storage options, which another process lacks.
+pub(crate) fn needs_own_options(plan: &dyn ExecutionPlan) -> bool {
+    match plan
+        .downcast_ref::<LanceWriteExec>()
+        .map(|write| &write.job)
+    {
+        Some(Job::Planned(target)) => target.location.params.storage_options_accessor.is_some(),
+        _ => false,
+    }
+}
+
 pub(crate) fn decode_node(
     bytes: &[u8],
     inputs: &[Arc<dyn ExecutionPlan>],

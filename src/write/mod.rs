@@ -46,7 +46,9 @@ pub(crate) use convert::Converter;
 pub(crate) use definition::{TableDefinition, primary_key};
 pub(crate) use fence::durable;
 pub(crate) use input_order::InputOrder;
-pub(crate) use job::{COUNT, count_row, decode_node, encode_node, final_properties, with_config};
+pub(crate) use job::{
+    COUNT, count_row, decode_node, encode_node, final_properties, needs_own_options, with_config,
+};
 pub(crate) use layout::Layout;
 pub(crate) use ledger::Ledger;
 pub(crate) use open_or_create::open_or_create;
@@ -58,5 +60,5 @@ pub(crate) use settings::{parsed, positive};
 pub(crate) use spool::{Spool, batch_bytes, buffer_size};
 pub(crate) use stage::{RowIds, Stage, WriteMetrics, converted, cooperative, run_all};
 pub(crate) use sync::{sync_contents, sync_folders_above};
-pub(crate) use target::Target;
+pub(crate) use target::{Target, portable_uri};
 pub(crate) use types::{has_narrow_dictionary, storable_field};

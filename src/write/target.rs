@@ -378,7 +378,7 @@ async fn lance_schema(
 }
 
 /// A location that means the same in a process with another working directory.
-fn portable_uri(uri: &str) -> String {
+pub(crate) fn portable_uri(uri: &str) -> String {
     let url = uri_to_url(uri).ok().filter(|url| url.scheme() == "file");
     let path = url.and_then(|url| url.to_file_path().ok());
     match path.map(|path| path.components().as_path().to_str().map(str::to_owned)) {

@@ -8,7 +8,7 @@ use datafusion::datasource::MemTable;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
-use datafusion_lance::DataFrameExt;
+use datafusion_lance::{DataFrameExt, LanceTableProvider, WriteParams};
 use futures::{StreamExt, TryStreamExt};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -59,6 +59,31 @@ async fn groups_span_batches_and_partitions() {
     let frame = frame(&SessionContext::new(), vec![first, second]);
     let found = groups(frame, &["k"]).await.unwrap();
     assert_eq!(found, ["NULL: [0]", "1: [1, 2, 3]", "2: [4]", "3: [5]"]);
+}
+
+#[tokio::test]
+async fn a_lance_table_stored_in_key_order_needs_no_order_by() {
+    let folder = tempfile::tempdir().unwrap();
+    let ctx = SessionContext::new_with_config(SessionConfig::new().with_target_partitions(4));
+    let rows = "SELECT value / 3000 AS k, value AS v FROM range(30000) ORDER BY v DESC";
+    let params = WriteParams {
+        max_rows_per_file: 7000,
+        ..WriteParams::default()
+    };
+    let rows = ctx.sql(rows).await.unwrap();
+    let dataset = rows.write_lance(folder.path().to_str().unwrap(), Some(params));
+    let table = LanceTableProvider::try_new(Arc::new(dataset.await.unwrap())).unwrap();
+    ctx.register_table("t", Arc::new(table)).unwrap();
+
+    let expected = (0..10)
+        .rev()
+        .map(|k| format!("{k}: [{}, {}]", k * 3000 + 1500, k * 3000));
+    let expected: Vec<_> = expected.collect();
+    for key in ["k", "CAST(k AS TEXT)"] {
+        let sql = format!("SELECT {key} AS k, v FROM t WHERE v % 1500 = 0 AND random() < 2");
+        let found = groups(ctx.sql(&sql).await.unwrap(), &["k"]).await.unwrap();
+        assert_eq!(found, expected);
+    }
 }
 
 #[tokio::test]

@@ -2,9 +2,13 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
+#[cfg(feature = "ballista")]
+mod codec;
 mod group;
 #[cfg(feature = "s3")]
 mod s3_server;
 mod scan;
+#[cfg(feature = "cli")]
+mod shell;
 mod sql;
 mod write;

@@ -1,0 +1,133 @@
+//! The statement that is running: its progress line, its notes, and whether it was cancelled.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use datafusion::config::ConfigOptions;
+use datafusion::error::Result;
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::ExecutionPlan;
+use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
+
+use crate::failure::tell;
+
+/// A statement that is quicker than this shows no progress.
+const PROGRESS_AFTER: Duration = Duration::from_millis(400);
+
+#[derive(Debug, Default)]
+pub(crate) struct Activity {
+    current: Mutex<Current>,
+}
+
+#[derive(Debug, Default)]
+struct Current {
+    cancellation: Cancellation,
+    /// Draws on standard error, and only if that is a terminal.
+    progress: Option<ProgressBar>,
+    /// Weak, so that watching a plan does not keep its memory or its staged files.
+    nodes: Vec<Weak<dyn ExecutionPlan>>,
+}
+
+/// One statement's flag, for work that cannot be stopped by dropping it.
+#[derive(Debug, Default, Clone)]
+pub(crate) struct Cancellation(Arc<AtomicBool>);
+
+impl Cancellation {
+    pub(crate) fn is_set(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+impl Activity {
+    pub(crate) fn begin(&self, show_progress: bool) {
+        let style = ProgressStyle::with_template("{spinner} {elapsed_precise} {wide_msg}").ok();
+        let style = style.filter(|_| show_progress);
+        *self.current.lock() = Current {
+            progress: style.map(|style| ProgressBar::new_spinner().with_style(style)),
+            ..Current::default()
+        };
+    }
+
+    pub(crate) fn cancellation(&self) -> Cancellation {
+        self.current.lock().cancellation.clone()
+    }
+
+    pub(crate) fn cancel(&self) {
+        self.cancellation().0.store(true, Ordering::Relaxed);
+    }
+
+    /// Prints a line to standard error, above the progress line.
+    pub(crate) fn note(&self, message: &str) {
+        let say = || tell(&format!("Note: {message}"));
+        match &self.current.lock().progress {
+            Some(progress) if progress.elapsed() >= PROGRESS_AFTER => progress.suspend(say),
+            _ => say(),
+        }
+    }
+
+    pub(crate) fn draw_progress(&self) {
+        let current = self.current.lock();
+        let Some(progress) = &current.progress else {
+            return;
+        };
+        if progress.elapsed() >= PROGRESS_AFTER && !progress.is_hidden() {
+            progress.set_message(describe_work(&current.nodes));
+            progress.tick();
+        }
+    }
+
+    /// Clears the progress line for good. Call it before printing results.
+    pub(crate) fn end_progress(&self) {
+        let progress = self.current.lock().progress.take();
+        if let Some(progress) = progress.filter(|p| p.elapsed() >= PROGRESS_AFTER) {
+            progress.finish_and_clear();
+        }
+    }
+}
+
+fn describe_work(nodes: &[Weak<dyn ExecutionPlan>]) -> String {
+    let (mut read, mut written) = (0, 0);
+    for node in nodes.iter().filter_map(Weak::upgrade) {
+        let metrics = node.metrics().unwrap_or_default();
+        if node.children().is_empty() {
+            read += metrics.output_rows().unwrap_or(0);
+        }
+        written += (metrics.sum_by_name("rows_written")).map_or(0, |rows| rows.as_usize());
+    }
+    let mut parts = Vec::new();
+    for (rows, verb) in [(read, "read"), (written, "written")] {
+        if rows > 0 {
+            parts.push(format!("{} rows {verb}", HumanCount(rows as u64)));
+        }
+    }
+    parts.push("Ctrl-C cancels".to_owned());
+    parts.join(", ")
+}
+
+/// As the last rule, it sees each plan that is about to run, even one that a statement runs
+/// inside the library. It changes nothing.
+impl PhysicalOptimizerRule for Activity {
+    fn optimize(
+        &self,
+        plan: Arc<dyn ExecutionPlan>,
+        _config: &ConfigOptions,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let mut current = self.current.lock();
+        let mut pending = vec![&plan];
+        while let Some(node) = pending.pop() {
+            current.nodes.push(Arc::downgrade(node));
+            pending.extend(node.children());
+        }
+        Ok(plan)
+    }
+
+    fn name(&self) -> &str {
+        "watch_progress"
+    }
+
+    fn schema_check(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,150 @@
+//! How a column's text becomes an array, once its type is settled.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Date32Builder};
+use arrow::array::{BooleanBuilder, Float64Builder, Int64Builder, StringBuilder};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Date32Type, TimeUnit};
+use datafusion::error::Result;
+
+use super::date::{self, DateOrder};
+use super::number::{self, DecimalMark, Number};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum ColumnType {
+    Text,
+    Boolean,
+    Integer(DecimalMark),
+    Float(DecimalMark),
+    Date(DateOrder),
+    Timestamp {
+        order: DateOrder,
+        in_nanoseconds: bool,
+        has_zone: bool,
+    },
+}
+
+#[derive(Debug)]
+pub(super) struct ColumnReading {
+    pub(super) column_type: ColumnType,
+    /// What stands for NULL in this column, beside an empty cell.
+    pub(super) nulls: Vec<String>,
+}
+
+impl ColumnReading {
+    pub(super) fn data_type(&self) -> DataType {
+        match self.column_type {
+            ColumnType::Text => DataType::Utf8,
+            ColumnType::Boolean => DataType::Boolean,
+            ColumnType::Integer(_) => DataType::Int64,
+            ColumnType::Float(_) => DataType::Float64,
+            ColumnType::Date(_) => DataType::Date32,
+            ColumnType::Timestamp {
+                in_nanoseconds,
+                has_zone,
+                ..
+            } => {
+                let unit = match in_nanoseconds {
+                    true => TimeUnit::Nanosecond,
+                    false => TimeUnit::Microsecond,
+                };
+                DataType::Timestamp(unit, has_zone.then(|| "UTC".into()))
+            }
+        }
+    }
+}
+
+pub(super) fn parse_boolean(text: &str) -> Option<bool> {
+    let is_true = text.eq_ignore_ascii_case("true");
+    (is_true || text.eq_ignore_ascii_case("false")).then_some(is_true)
+}
+
+pub(super) struct ColumnBuilder<'a> {
+    reading: &'a ColumnReading,
+    values: Values,
+}
+
+enum Values {
+    Text(StringBuilder),
+    Boolean(BooleanBuilder),
+    Integer(Int64Builder, DecimalMark),
+    Float(Float64Builder, DecimalMark),
+    Date(Date32Builder, DateOrder),
+    Timestamp(Int64Builder, DateOrder, bool),
+}
+
+impl<'a> ColumnBuilder<'a> {
+    pub(super) fn new(reading: &'a ColumnReading) -> Self {
+        let values = match reading.column_type {
+            ColumnType::Text => Values::Text(StringBuilder::new()),
+            ColumnType::Boolean => Values::Boolean(BooleanBuilder::new()),
+            ColumnType::Integer(mark) => Values::Integer(Int64Builder::new(), mark),
+            ColumnType::Float(mark) => Values::Float(Float64Builder::new(), mark),
+            ColumnType::Date(order) => Values::Date(Date32Builder::new(), order),
+            ColumnType::Timestamp {
+                order,
+                in_nanoseconds,
+                ..
+            } => Values::Timestamp(Int64Builder::new(), order, in_nanoseconds),
+        };
+        Self { reading, values }
+    }
+
+    /// `None` if the cell is not of the column's type.
+    pub(super) fn push(&mut self, cell: &str) -> Option<()> {
+        let text = cell.trim();
+        let is_blank = match self.values {
+            Values::Text(_) => cell.is_empty(),
+            _ => text.is_empty(),
+        };
+        if is_blank || self.reading.nulls.iter().any(|null| null == text) {
+            self.push_null();
+            return Some(());
+        }
+        match &mut self.values {
+            Values::Text(values) => values.append_value(cell),
+            Values::Boolean(values) => values.append_value(parse_boolean(text)?),
+            Values::Integer(values, mark) => match number::parse(text, *mark)? {
+                Number::Integer(value) => values.append_value(value),
+                Number::Float(_) => return None,
+            },
+            Values::Float(values, mark) => {
+                values.append_value(number::parse(text, *mark)?.as_f64());
+            }
+            Values::Date(values, order) => {
+                let date = date::parse(text, *order)?.at.date();
+                values.append_value(Date32Type::from_naive_date(date));
+            }
+            Values::Timestamp(values, order, in_nanoseconds) => {
+                let at = date::parse(text, *order)?.at.and_utc();
+                values.append_value(match in_nanoseconds {
+                    true => at.timestamp_nanos_opt()?,
+                    false => at.timestamp_micros(),
+                });
+            }
+        }
+        Some(())
+    }
+
+    fn push_null(&mut self) {
+        match &mut self.values {
+            Values::Text(values) => values.append_null(),
+            Values::Boolean(values) => values.append_null(),
+            Values::Integer(values, _) | Values::Timestamp(values, ..) => values.append_null(),
+            Values::Float(values, _) => values.append_null(),
+            Values::Date(values, _) => values.append_null(),
+        }
+    }
+
+    pub(super) fn finish(self) -> Result<ArrayRef> {
+        Ok(match self.values {
+            Values::Text(mut values) => Arc::new(values.finish()),
+            Values::Boolean(mut values) => Arc::new(values.finish()),
+            Values::Integer(mut values, _) => Arc::new(values.finish()),
+            Values::Float(mut values, _) => Arc::new(values.finish()),
+            Values::Date(mut values, _) => Arc::new(values.finish()),
+            Values::Timestamp(mut values, ..) => cast(&values.finish(), &self.reading.data_type())?,
+        })
+    }
+}

@@ -1,0 +1,195 @@
+//! What the values of one column allow it to be. Each value can only rule readings out.
+
+use chrono::Timelike;
+
+use super::Options;
+use super::column::parse_boolean;
+use super::date::{self, DateOrder, Moment};
+use super::number::{self, DecimalMark, Number};
+
+/// What programs write for a missing value. These mean NULL among text too.
+pub(super) const NULL_WORDS: [&str; 6] = ["NA", "N/A", "#N/A", "<NA>", "NULL", "\\N"];
+/// These are ordinary words among text, and mean NULL only among numbers, dates and booleans.
+const WEAK_NULL_WORDS: [&str; 9] = [
+    "null", "Null", "n/a", "na", "None", "NaT", "-", "\u{2013}", "\u{2014}",
+];
+/// Above this, a 64-bit float does not hold every integer.
+const EXACT_IN_FLOAT: u64 = 1 << 53;
+const VALUES_TO_SAMPLE: u64 = 20;
+
+/// A value to quote in a message, and where it was.
+#[derive(Debug, Clone)]
+pub(super) struct Sighting {
+    pub(super) place: Place,
+    pub(super) text: String,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Place {
+    pub(super) file: usize,
+    pub(super) offset: u64,
+}
+
+/// What the values are, if they are numbers with one given decimal mark.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Numbers {
+    pub(super) has_fraction: bool,
+    has_large_integer: bool,
+}
+
+/// What the values are, if they are dates in one given order.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Moments {
+    pub(super) has_time: bool,
+    pub(super) has_zone: bool,
+    pub(super) has_short_year: bool,
+    pub(super) has_nanoseconds: bool,
+    lacks_zone: bool,
+    exceeds_nanoseconds: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Evidence {
+    /// The values seen while the column could still be something other than text.
+    pub(super) typed_values: u64,
+    pub(super) is_boolean: bool,
+    /// By [`DecimalMark::ALL`]; `None` once ruled out.
+    pub(super) numbers: [Option<Numbers>; 2],
+    /// By [`DateOrder::ALL`]; `None` once ruled out.
+    pub(super) moments: [Option<Moments>; 2],
+    /// The first value that the two marks, or the two orders, read differently.
+    pub(super) ambiguous: Option<Sighting>,
+    /// The value that left text as the only reading.
+    first_text: Option<Sighting>,
+    pub(super) null_words: Vec<&'static str>,
+    /// Some value is two capitals, like `US`. Then `NA` is likely Namibia.
+    pub(super) has_country_code: bool,
+    /// Whole numbers grouped by spaces or points, all of one length, are likely phone numbers.
+    pub(super) could_be_codes: bool,
+    first_length: usize,
+    /// Of the first values after `first_text`: how many there were, and how many were numbers.
+    later_values: u64,
+    later_numbers: u64,
+}
+
+impl Evidence {
+    pub(super) fn new(options: &Options, is_text: bool) -> Self {
+        if is_text {
+            return Self::default();
+        }
+        let allows_mark = |mark| options.decimal.is_none_or(|given| given == mark);
+        let allows_order = |order| options.date_order.is_none_or(|given| given == order);
+        Self {
+            is_boolean: true,
+            numbers: DecimalMark::ALL.map(|mark| allows_mark(mark).then(Numbers::default)),
+            moments: DateOrder::ALL.map(|order| allows_order(order).then(Moments::default)),
+            could_be_codes: options.decimal.is_none(),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn is_text(&self) -> bool {
+        !self.is_boolean
+            && self.numbers.iter().all(Option::is_none)
+            && self.moments.iter().all(Option::is_none)
+    }
+
+    /// The value that made a column text, if the values around it are mostly not.
+    pub(super) fn surprising_text(&self) -> Option<&Sighting> {
+        let typed = self.typed_values + self.later_numbers;
+        let text = 1 + self.later_values - self.later_numbers;
+        // Digits alone were kept as text on purpose.
+        let seen = self.first_text.as_ref();
+        seen.filter(|seen| typed > 2 * text && !number::is_digits(&seen.text))
+    }
+
+    pub(super) fn see(&mut self, cell: &str, place: Place, given_nulls: Option<&[String]>) {
+        let text = cell.trim();
+        if text.is_empty() || self.is_null(text, given_nulls) {
+            return;
+        }
+        self.has_country_code |= text.len() == 2 && text.bytes().all(|b| b.is_ascii_uppercase());
+        if self.is_text() {
+            if self.later_values < VALUES_TO_SAMPLE {
+                self.later_values += 1;
+                self.later_numbers += u64::from(number::parse(text, DecimalMark::Point).is_some());
+            }
+            return;
+        }
+        if self.typed_values == 0 {
+            self.first_length = text.len();
+        }
+        self.could_be_codes &=
+            text.len() == self.first_length && text.matches([' ', '.']).count() > 1;
+        self.is_boolean = self.is_boolean && parse_boolean(text).is_some();
+        let is_ambiguous = self.see_number(text) | self.see_moment(text);
+
+        let sighting = || {
+            let text = text.chars().take(40).collect();
+            Sighting { place, text }
+        };
+        if self.is_text() {
+            self.first_text = Some(sighting());
+            return;
+        }
+        if is_ambiguous {
+            self.ambiguous.get_or_insert_with(sighting);
+        }
+        self.typed_values += 1;
+    }
+
+    fn is_null(&mut self, text: &str, given_nulls: Option<&[String]>) -> bool {
+        if let Some(nulls) = given_nulls {
+            return nulls.iter().any(|null| null == text);
+        }
+        let mut words = NULL_WORDS.iter().chain(&WEAK_NULL_WORDS);
+        let Some(word) = words.find(|word| **word == text) else {
+            return false;
+        };
+        if !self.null_words.contains(word) {
+            self.null_words.push(word);
+        }
+        true
+    }
+
+    /// True if both marks read the value, and differently.
+    fn see_number(&mut self, text: &str) -> bool {
+        let values = [0, 1].map(|i| {
+            let mut seen = self.numbers[i].take()?;
+            let value = number::parse(text, DecimalMark::ALL[i])?;
+            match value {
+                Number::Integer(n) => seen.has_large_integer |= n.unsigned_abs() > EXACT_IN_FLOAT,
+                Number::Float(_) => seen.has_fraction = true,
+            }
+            self.numbers[i] = Some(seen).filter(|s| !(s.has_fraction && s.has_large_integer));
+            Some(value.as_f64().to_bits())
+        });
+        matches!(values, [Some(point), Some(comma)] if point != comma)
+    }
+
+    /// True if both orders read the value, and differently.
+    fn see_moment(&mut self, text: &str) -> bool {
+        let values = [0, 1].map(|i| {
+            let seen = self.moments[i].take()?;
+            let value = date::parse(text, DateOrder::ALL[i])?;
+            self.moments[i] = seen.with(value);
+            Some(value)
+        });
+        matches!(values, [Some(day_first), Some(month_first)] if day_first != month_first)
+    }
+}
+
+impl Moments {
+    /// `None` if no one type holds all the values exactly.
+    fn with(mut self, value: Moment) -> Option<Self> {
+        self.has_time |= value.has_time;
+        self.has_zone |= value.has_zone;
+        self.lacks_zone |= !value.has_zone;
+        self.has_short_year |= value.has_short_year;
+        self.has_nanoseconds |= !value.at.nanosecond().is_multiple_of(1000);
+        self.exceeds_nanoseconds |= value.at.and_utc().timestamp_nanos_opt().is_none();
+        let is_mixed = (self.has_zone && self.lacks_zone)
+            || (self.has_nanoseconds && self.exceeds_nanoseconds);
+        (!is_mixed).then_some(self)
+    }
+}

@@ -1,0 +1,137 @@
+//! The type of a JSON value, and the one type that holds many.
+//!
+//! Arrow's own inference sorts the keys, and rounds large integers to floats.
+
+use std::fmt;
+
+use arrow::datatypes::{DataType, Field, Fields};
+use indexmap::IndexMap;
+use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+
+/// Above this, a 64-bit float does not hold every integer.
+const EXACT_IN_FLOAT: u64 = 1 << 53;
+
+#[derive(Debug, Default)]
+pub(super) enum Shape {
+    #[default]
+    Null,
+    Boolean,
+    Integer,
+    LargeInteger,
+    Float,
+    Text,
+    List(Box<Shape>),
+    Object(IndexMap<String, Shape>),
+    /// Lists, objects and plain values in one place.
+    Mixed,
+}
+
+impl Shape {
+    pub(super) fn add(&mut self, other: Self) {
+        use Shape::*;
+        *self = match (std::mem::take(self), other) {
+            (Null, shape) | (shape, Null) => shape,
+            (List(mut item), List(other)) => {
+                item.add(*other);
+                List(item)
+            }
+            (Object(mut fields), Object(others)) => {
+                for (name, other) in others {
+                    fields.entry(name).or_default().add(other);
+                }
+                Object(fields)
+            }
+            (List(_) | Object(_) | Mixed, _) | (_, List(_) | Object(_) | Mixed) => Mixed,
+            (Boolean, Boolean) => Boolean,
+            (Integer, Integer) => Integer,
+            (Integer | LargeInteger, Integer | LargeInteger) => LargeInteger,
+            (Integer | Float, Integer | Float) => Float,
+            _ => Text,
+        };
+    }
+
+    /// The fields of an object, or the path of one that has no single type.
+    pub(super) fn fields(&self) -> Result<Fields, String> {
+        let Self::Object(fields) = self else {
+            return Ok(Fields::empty());
+        };
+        let field = |(name, shape): (&String, &Self)| match shape.data_type() {
+            Ok(data_type) => Ok(Field::new(name, data_type, true)),
+            Err(inner) if inner.is_empty() => Err(format!("{name:?}")),
+            Err(inner) => Err(format!("{name:?}.{inner}")),
+        };
+        fields.iter().map(field).collect()
+    }
+
+    fn data_type(&self) -> Result<DataType, String> {
+        Ok(match self {
+            // A field that was always null is text, so that values can be added to it later.
+            Self::Null | Self::Text => DataType::Utf8,
+            Self::Boolean => DataType::Boolean,
+            Self::Integer | Self::LargeInteger => DataType::Int64,
+            Self::Float => DataType::Float64,
+            Self::List(item) => DataType::new_list(item.data_type()?, true),
+            Self::Object(_) => DataType::Struct(self.fields()?),
+            Self::Mixed => return Err(String::new()),
+        })
+    }
+}
+
+impl<'de> Deserialize<'de> for Shape {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(ShapeVisitor)
+    }
+}
+
+struct ShapeVisitor;
+
+impl<'de> Visitor<'de> for ShapeVisitor {
+    type Value = Shape;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a JSON value")
+    }
+
+    fn visit_unit<E>(self) -> Result<Shape, E> {
+        Ok(Shape::Null)
+    }
+
+    fn visit_bool<E>(self, _: bool) -> Result<Shape, E> {
+        Ok(Shape::Boolean)
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Shape, E> {
+        Ok(match value.unsigned_abs() {
+            ..=EXACT_IN_FLOAT => Shape::Integer,
+            _ => Shape::LargeInteger,
+        })
+    }
+
+    fn visit_u64<E: serde::de::Error>(self, value: u64) -> Result<Shape, E> {
+        i64::try_from(value).map_or(Ok(Shape::Text), |value| self.visit_i64(value))
+    }
+
+    fn visit_f64<E>(self, _: f64) -> Result<Shape, E> {
+        Ok(Shape::Float)
+    }
+
+    fn visit_str<E>(self, _: &str) -> Result<Shape, E> {
+        Ok(Shape::Text)
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Shape, A::Error> {
+        let mut shape = Shape::Null;
+        while let Some(item) = items.next_element()? {
+            shape.add(item);
+        }
+        Ok(Shape::List(Box::new(shape)))
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Shape, A::Error> {
+        let mut fields = IndexMap::<String, Shape>::new();
+        while let Some((name, value)) = entries.next_entry()? {
+            fields.entry(name).or_default().add(value);
+        }
+        Ok(Shape::Object(fields))
+    }
+}

@@ -1,0 +1,106 @@
+//! The table format. Column widths come from the first rows, and later rows stream under them.
+
+use std::io::Write;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::Schema;
+use unicode_width::UnicodeWidthStr;
+
+use super::{Encoder, cell, escape_controls};
+use crate::failure::Failure;
+
+const ROWS_FOR_WIDTHS: usize = 1000;
+/// One very long value sticks out of its column, and does not pad every other row to its width.
+const WIDEST_PADDING: usize = 200;
+
+pub(super) struct Table {
+    /// Taken when it is printed.
+    header: Option<Vec<String>>,
+    widths: Vec<usize>,
+    waiting: Vec<Vec<String>>,
+    rows_left: usize,
+    is_cut: bool,
+    /// The result of `EXPLAIN`, whose line breaks are layout and not data.
+    is_plan: bool,
+}
+
+impl Table {
+    pub(super) fn new(schema: &Schema, max_rows: usize) -> Self {
+        let names = schema.fields().iter().map(|field| field.name());
+        let header: Vec<_> = names
+            .map(|name| escape_controls(name).into_owned())
+            .collect();
+        Self {
+            widths: header.iter().map(|name| name.width()).collect(),
+            is_plan: header == ["plan_type", "plan"],
+            header: Some(header),
+            waiting: Vec::new(),
+            rows_left: max_rows,
+            is_cut: false,
+        }
+    }
+
+    fn add_row(&mut self, cells: &[String]) {
+        let mut lines = vec![vec![String::new(); cells.len()]];
+        for (column, cell) in cells.iter().enumerate() {
+            for (number, line) in cell.split(|c| self.is_plan && c == '\n').enumerate() {
+                if number == lines.len() {
+                    lines.push(vec![String::new(); cells.len()]);
+                }
+                let line = escape_controls(line).into_owned();
+                self.widths[column] = self.widths[column].max(line.width().min(WIDEST_PADDING));
+                lines[number][column] = line;
+            }
+        }
+        self.waiting.extend(lines);
+    }
+
+    fn write_waiting(&mut self, text: &mut Vec<u8>) -> std::io::Result<()> {
+        if let Some(header) = self.header.take() {
+            self.write_rule(text)?;
+            self.write_line(&header, text)?;
+            self.write_rule(text)?;
+        }
+        let waiting = std::mem::take(&mut self.waiting);
+        (waiting.iter()).try_for_each(|line| self.write_line(line, text))
+    }
+
+    fn write_line(&self, cells: &[String], text: &mut Vec<u8>) -> std::io::Result<()> {
+        for (cell, width) in cells.iter().zip(&self.widths) {
+            let padding = " ".repeat(width.saturating_sub(cell.width()));
+            write!(text, "| {cell}{padding} ")?;
+        }
+        writeln!(text, "|")
+    }
+
+    fn write_rule(&self, text: &mut Vec<u8>) -> std::io::Result<()> {
+        for width in &self.widths {
+            write!(text, "+{}", "-".repeat(width + 2))?;
+        }
+        writeln!(text, "+")
+    }
+}
+
+impl Encoder for Table {
+    fn encode(&mut self, batch: &RecordBatch, text: &mut Vec<u8>) -> Result<(), Failure> {
+        let rows = batch.num_rows().min(self.rows_left);
+        self.rows_left -= rows;
+        self.is_cut |= rows < batch.num_rows();
+        for row in 0..rows {
+            let cells = batch.columns().iter().map(|c| cell::shortened(c, row));
+            self.add_row(&cells.collect::<Result<Vec<_>, _>>()?);
+        }
+        if self.header.is_none() || self.waiting.len() >= ROWS_FOR_WIDTHS {
+            self.write_waiting(text)?;
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, text: &mut Vec<u8>) -> Result<(), Failure> {
+        if self.is_cut {
+            self.add_row(&vec!["…".to_owned(); self.widths.len()]);
+        }
+        self.write_waiting(text)?;
+        Ok(self.write_rule(text)?)
+    }
+}

@@ -1,0 +1,85 @@
+//! The DataFusion session that statements run in.
+
+use std::collections::HashMap;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use datafusion::error::Result;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::execution::memory_pool::{FairSpillPool, TrackConsumersPool};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_lance::SessionContextExt;
+
+use crate::activity::Activity;
+use crate::arguments::Arguments;
+use crate::load::FileTables;
+
+#[derive(Clone)]
+pub(crate) struct Session {
+    pub(crate) ctx: SessionContext,
+    pub(crate) activity: Arc<Activity>,
+    pub(crate) files: Arc<FileTables>,
+}
+
+impl Session {
+    pub(crate) async fn open(arguments: &Arguments) -> Result<Self> {
+        let mut config = SessionConfig::from_env()?.with_information_schema(true);
+        let mut runtime = RuntimeEnvBuilder::new();
+        if let Some(limit) = arguments.memory_limit {
+            let named_in_errors = NonZeroUsize::MIN.saturating_add(2);
+            let pool = TrackConsumersPool::new(FairSpillPool::new(limit), named_in_errors);
+            runtime = runtime.with_memory_pool(Arc::new(pool));
+            // Each partition of a sort sets this aside, which could use up a small limit.
+            let share = limit / config.target_partitions().max(1) / 4;
+            let reserved = &mut config.options_mut().execution.sort_spill_reservation_bytes;
+            *reserved = share.min(*reserved);
+        }
+
+        let activity = Arc::new(Activity::default());
+        let state = SessionStateBuilder::new()
+            .with_config(config)
+            .with_runtime_env(runtime.build_arc()?)
+            .with_default_features();
+        #[cfg(feature = "ballista")]
+        let state = match &arguments.cluster {
+            Some(scheduler) => on_cluster(state, scheduler).await?,
+            None => state,
+        };
+        let state = state.with_physical_optimizer_rule(Arc::clone(&activity) as _);
+        let ctx = SessionContext::new_with_state(state.build());
+        (ctx.register_lance_schema("public", &arguments.dir, HashMap::new())).await?;
+        let files = FileTables::install(&ctx, &activity)?;
+        Ok(Self {
+            ctx,
+            activity,
+            files,
+        })
+    }
+}
+
+#[cfg(feature = "ballista")]
+async fn on_cluster(
+    mut state: SessionStateBuilder,
+    scheduler: &str,
+) -> Result<SessionStateBuilder> {
+    /// The client's own core count says nothing about the cluster's.
+    const PARTITIONS: usize = 16;
+    const CONNECT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
+
+    if std::env::var_os("DATAFUSION_EXECUTION_TARGET_PARTITIONS").is_none() {
+        let config = state.config().get_or_insert_default();
+        config.options_mut().execution.target_partitions = PARTITIONS;
+    }
+    let state = datafusion_lance::with_cluster(state, scheduler)?;
+    // Say so now, and not after the statements that run on the client.
+    let connection =
+        tokio::time::timeout(CONNECT_TIMEOUT, tokio::net::TcpStream::connect(scheduler));
+    match connection
+        .await
+        .unwrap_or_else(|timeout| Err(timeout.into()))
+    {
+        Ok(_) => Ok(state),
+        Err(error) => datafusion::common::exec_err!("no scheduler answers at {scheduler}: {error}"),
+    }
+}

@@ -1,0 +1,117 @@
+//! The interactive shell: line editing, history, and statements over several lines.
+
+mod completion;
+
+use std::path::PathBuf;
+
+use rustyline::error::ReadlineError;
+use rustyline::highlight::Highlighter;
+use rustyline::hint::Hinter;
+use rustyline::validate::{ValidationContext, ValidationResult, Validator};
+use rustyline::{CompletionType, Config, Editor, Helper};
+
+use self::completion::SqlHelper;
+use crate::failure::{Failure, tell};
+use crate::runner::Runner;
+use crate::script::{Flow, Script};
+use crate::statements::Splitter;
+
+const HISTORY_LENGTH: usize = 5000;
+
+pub(crate) fn run(runner: &mut Runner) -> Result<(), Failure> {
+    let config = Config::builder()
+        .max_history_size(HISTORY_LENGTH)?
+        .history_ignore_space(true)
+        .completion_type(CompletionType::List)
+        // With results sent to a file, the prompt still belongs on the terminal.
+        .behavior(rustyline::Behavior::PreferTerm);
+    let mut editor = Editor::with_config(config.build())?;
+    let runtime = runner.runtime().handle().clone();
+    editor.set_helper(Some(SqlHelper::new(runner.session().ctx.clone(), runtime)));
+
+    let mut history = history_file();
+    if let Some(path) = history.as_ref().filter(|path| path.exists())
+        && let Err(error) = editor.load_history(path)
+    {
+        tell(&format!("Note: cannot read {}: {error}", path.display()));
+    }
+    if runner.timing {
+        let version = env!("CARGO_PKG_VERSION");
+        tell(&format!(
+            "lance-sql {version}. Type \\? for help, \\q to quit."
+        ));
+    }
+
+    loop {
+        let input = match editor.readline("lance> ") {
+            Ok(input) => input,
+            Err(ReadlineError::Interrupted) => continue,
+            Err(ReadlineError::Eof) => return Ok(()),
+            Err(error) => return Err(error.into()),
+        };
+        if is_quit(&input) {
+            return Ok(());
+        }
+        if !may_hold_secret(&input) && editor.add_history_entry(input.trim_end())? {
+            let saved = history.as_ref().map(|path| editor.append_history(path));
+            if let Some(Err(error)) = saved {
+                tell(&format!("Note: the history cannot be saved: {error}"));
+                history = None;
+            }
+        }
+        match Script::new(runner).run_text(&input) {
+            Ok(Flow::Continue) => {}
+            Ok(Flow::Quit) => return Ok(()),
+            Err(failure) => failure.report(),
+        }
+    }
+}
+
+fn history_file() -> Option<PathBuf> {
+    match std::env::var_os("LANCE_SQL_HISTORY") {
+        Some(path) => Some(path)
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from),
+        None => std::env::home_dir().map(|home| home.join(".lance_sql_history")),
+    }
+}
+
+/// Statements that set storage credentials stay out of the history.
+fn may_hold_secret(input: &str) -> bool {
+    let input = input.to_lowercase();
+    let options = ["secret", "_key", "token", "password", "service_account"];
+    let has_options = input.contains("options") || input.contains("://");
+    has_options && options.iter().any(|word| input.contains(word)) || input.contains("sig=")
+}
+
+fn is_quit(input: &str) -> bool {
+    let word = input.trim().trim_end_matches(';').to_lowercase();
+    matches!(word.as_str(), "quit" | "exit" | ".quit" | ".exit")
+}
+
+impl Validator for SqlHelper {
+    fn validate(&self, context: &mut ValidationContext) -> rustyline::Result<ValidationResult> {
+        let mut splitter = Splitter::default();
+        for line in context.input().split_inclusive('\n') {
+            splitter.push_line(line);
+        }
+        Ok(match splitter.is_complete() || is_quit(context.input()) {
+            true => ValidationResult::Valid(None),
+            false => ValidationResult::Incomplete,
+        })
+    }
+}
+
+impl Hinter for SqlHelper {
+    type Hint = String;
+}
+
+impl Highlighter for SqlHelper {}
+
+impl Helper for SqlHelper {}
+
+impl From<ReadlineError> for Failure {
+    fn from(error: ReadlineError) -> Self {
+        Self::new(format!("cannot use the terminal: {error}"))
+    }
+}

@@ -1,0 +1,106 @@
+//! The codec for plan nodes.
+
+use std::fmt;
+use std::sync::Arc;
+
+use ballista_core::serde::BallistaPhysicalExtensionCodec;
+use datafusion::error::Result;
+use datafusion::execution::TaskContext;
+use datafusion::physical_expr::PhysicalExpr;
+use datafusion_expr::{AggregateUDF, ScalarUDF, WindowUDF};
+use datafusion_physical_plan::ExecutionPlan;
+use datafusion_proto::physical_plan::PhysicalExtensionCodec;
+use prost::Message;
+
+use super::deferred::DeferredExec;
+use super::scan::ScanMessage;
+use super::search::SearchMessage;
+use super::source::OpenVersions;
+use super::{damaged, decode, frame, kind, unframe};
+use crate::scan::LanceScanExec;
+use crate::search::SearchExec;
+use crate::write;
+
+/// Serialises the scan, search, writer and commit nodes of Lance tables.
+///
+/// A decoded node reads the version that was planned, with the object stores that its task's
+/// `RuntimeEnv` has or else the credentials in the environment. Keep one codec for many plans: it
+/// remembers the versions that they opened. The default passes other nodes to Ballista's codec.
+#[derive(Clone)]
+pub struct LancePhysicalCodec {
+    inner: Arc<dyn PhysicalExtensionCodec>,
+    versions: OpenVersions,
+}
+
+impl LancePhysicalCodec {
+    /// A codec that passes other nodes, and all functions and expressions, to `inner`.
+    pub fn new(inner: Arc<dyn PhysicalExtensionCodec>) -> Self {
+        let versions = OpenVersions::new();
+        Self { inner, versions }
+    }
+}
+
+impl Default for LancePhysicalCodec {
+    fn default() -> Self {
+        Self::new(Arc::new(BallistaPhysicalExtensionCodec::default()))
+    }
+}
+
+impl fmt::Debug for LancePhysicalCodec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LancePhysicalCodec")
+            .field(&self.inner)
+            .finish()
+    }
+}
+
+impl PhysicalExtensionCodec for LancePhysicalCodec {
+    fn try_encode(&self, node: Arc<dyn ExecutionPlan>, buf: &mut Vec<u8>) -> Result<()> {
+        buf.extend(if let Some(scan) = node.downcast_ref::<LanceScanExec>() {
+            frame(kind::SCAN, &ScanMessage::new(scan, self)?.encode_to_vec())
+        } else if let Some(search) = node.downcast_ref::<SearchExec>() {
+            frame(kind::SEARCH, &SearchMessage::new(search)?.encode_to_vec())
+        } else if let Some(deferred) = node.downcast_ref::<DeferredExec>() {
+            deferred.bytes.to_vec()
+        } else if let Some(body) = write::encode_node(node.as_ref()) {
+            frame(kind::WRITE, &body?)
+        } else {
+            return self.inner.try_encode(node, buf);
+        });
+        Ok(())
+    }
+
+    fn try_decode(
+        &self,
+        buf: &[u8],
+        inputs: &[Arc<dyn ExecutionPlan>],
+        ctx: &TaskContext,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let node = match unframe(buf)? {
+            None => return self.inner.try_decode(buf, inputs, ctx),
+            Some((kind::WRITE, body)) => return write::decode_node(body, inputs),
+            Some((kind::SCAN, body)) => {
+                decode::<ScanMessage>(body)?.into_node(buf, ctx, self, &self.versions)?
+            }
+            Some((kind::SEARCH, body)) => {
+                decode::<SearchMessage>(body)?.into_node(buf, inputs, &self.versions)?
+            }
+            Some(_) => return Err(damaged("it is no plan node")),
+        };
+        Ok(Arc::new(node))
+    }
+
+    fn try_decode_expr(
+        &self,
+        buf: &[u8],
+        inputs: &[Arc<dyn PhysicalExpr>],
+    ) -> Result<Arc<dyn PhysicalExpr>> {
+        self.inner.try_decode_expr(buf, inputs)
+    }
+
+    fn try_encode_expr(&self, node: &Arc<dyn PhysicalExpr>, buf: &mut Vec<u8>) -> Result<()> {
+        self.inner.try_encode_expr(node, buf)
+    }
+
+    super::pass_functions_to_inner!();
+}
