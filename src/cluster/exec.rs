@@ -25,11 +25,13 @@ use crate::LancePhysicalCodec;
 pub(super) struct ClusterExec {
     scheduler: String,
     plan: Arc<dyn ExecutionPlan>,
+    /// The size of `plan` on the wire.
+    bytes: usize,
     properties: Arc<PlanProperties>,
 }
 
 impl ClusterExec {
-    pub(super) fn new(scheduler: &str, plan: Arc<dyn ExecutionPlan>) -> Self {
+    pub(super) fn new(scheduler: &str, plan: Arc<dyn ExecutionPlan>, bytes: usize) -> Self {
         let equivalences = match plan.output_partitioning().partition_count() {
             1 => plan.equivalence_properties().clone(),
             _ => EquivalenceProperties::new(plan.schema()),
@@ -43,6 +45,7 @@ impl ClusterExec {
         Self {
             scheduler: scheduler.to_owned(),
             plan,
+            bytes,
             properties: Arc::new(properties),
         }
     }
@@ -50,7 +53,8 @@ impl ClusterExec {
 
 impl DisplayAs for ClusterExec {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "ClusterExec: scheduler={}", self.scheduler)?;
+        let (scheduler, bytes) = (&self.scheduler, self.bytes);
+        write!(f, "ClusterExec: scheduler={scheduler}, plan_bytes={bytes}")?;
         let plan = displayable(self.plan.as_ref()).indent(false).to_string();
         plan.lines()
             .try_for_each(|line| write!(f, "\n    | {line}"))
@@ -81,11 +85,12 @@ impl ExecutionPlan for ClusterExec {
         let (scheduler, plan) = (self.scheduler.clone(), Arc::clone(&self.plan));
         let job = async move {
             let config = context.session_config().clone();
+            let (ballista, codec) = (config.ballista_config(), LancePhysicalCodec::default());
             let rows = execute_physical_plan::<PhysicalPlanNode>(
                 format!("http://{scheduler}"),
-                &config.ballista_config(),
+                &ballista,
                 plan,
-                &LancePhysicalCodec::default(),
+                &codec,
                 // The scheduler keeps one set of settings for each session id.
                 Uuid::new_v4().to_string(),
                 config,

@@ -83,24 +83,29 @@ impl SendToCluster {
             return Ok(plan);
         }
         let remote = Arc::clone(&plan).transform_up(sort_after_shuffle).data()?;
-        match self.travels(&remote, config) {
-            Ok(true) => return Ok(Arc::new(ClusterExec::new(&self.scheduler, remote))),
-            Ok(false) => log::warn!("a plan runs on the client: it is too large to send"),
+        match self.size_on_the_wire(&remote) {
+            Ok(bytes) if bytes <= room_in_a_message(config) => {
+                return Ok(Arc::new(ClusterExec::new(&self.scheduler, remote, bytes)));
+            }
+            Ok(bytes) => log::warn!("a plan runs on the client: {bytes} bytes are too many"),
             Err(error) => log::info!("a plan runs on the client: {error}"),
         }
         Ok(plan)
     }
 
-    /// Whether the plan fits in a message. An error if it cannot be written or read back.
-    fn travels(&self, plan: &Arc<dyn ExecutionPlan>, config: &ConfigOptions) -> Result<bool> {
+    /// An error if the plan cannot be written, or an executor could not read it back.
+    fn size_on_the_wire(&self, plan: &Arc<dyn ExecutionPlan>) -> Result<usize> {
         let codec = LancePhysicalCodec::default();
         let bytes = physical_plan_to_bytes_with_extension_codec(Arc::clone(plan), &codec)?;
         physical_plan_from_bytes_with_extension_codec(&bytes, &self.executor, &codec)?;
-        let ballista = config.extensions.get::<BallistaConfig>().cloned();
-        // The message also holds the session's settings.
-        let room = ballista.unwrap_or_default().grpc_client_max_message_size() / 10 * 9;
-        Ok(bytes.len() <= room)
+        Ok(bytes.len())
     }
+}
+
+/// The message also holds the session's settings.
+fn room_in_a_message(config: &ConfigOptions) -> usize {
+    let ballista = config.extensions.get::<BallistaConfig>().cloned();
+    ballista.unwrap_or_default().grpc_client_max_message_size() / 10 * 9
 }
 
 impl PhysicalOptimizerRule for SendToCluster {

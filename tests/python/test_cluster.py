@@ -33,7 +33,9 @@ class Cluster:
         for role, log in zip([scheduler, executor, executor], self.logs, strict=True):
             with log.open("w") as output:
                 environment = os.environ | {"TMPDIR": str(logs)}
-                process = subprocess.Popen(["lance-ballista", *role], stderr=output, env=environment)
+                process = subprocess.Popen(
+                    ["lance-ballista", *role], stderr=output, env=environment
+                )
                 self.processes.append(process)
 
     def count(self, message):

@@ -34,7 +34,8 @@ def test_pandas(db):
 def test_duckdb(db):
     query = """SELECT 1::UTINYINT AS id, 1.25::DECIMAL(5, 2) AS price, [1, NULL] AS list,
                       {'a': 'x'} AS pair, MAP {'k': 2} AS map, TIME '10:30:00' AS time,
-                      'b'::ENUM('a', 'b') AS choice, UUID '00000000-0000-0000-0000-0000000000ff' AS u"""
+                      'b'::ENUM('a', 'b') AS choice,
+                      UUID '00000000-0000-0000-0000-0000000000ff' AS u"""
     duckdb.sql(query).write_parquet(str(db.path / "duck.parquet"))
     row = {"id": 1, "price": 1.25, "list": [1, None], "pair": {"a": "x"}, "map": {"k": 2}}
     row |= {"time": "10:30:00", "choice": "b", "u": "00" * 15 + "ff"}

@@ -8,7 +8,7 @@ use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
-use indicatif::{HumanCount, ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
 use crate::failure::tell;
@@ -28,6 +28,8 @@ struct Current {
     progress: Option<ProgressBar>,
     /// Weak, so that watching a plan does not keep its memory or its staged files.
     nodes: Vec<Weak<dyn ExecutionPlan>>,
+    /// What Lance had read when the statement began.
+    bytes_before: u64,
 }
 
 /// One statement's flag, for work that cannot be stopped by dropping it.
@@ -46,6 +48,7 @@ impl Activity {
         let style = style.filter(|_| show_progress);
         *self.current.lock() = Current {
             progress: style.map(|style| ProgressBar::new_spinner().with_style(style)),
+            bytes_before: lance_io::bytes_read_counter(),
             ..Current::default()
         };
     }
@@ -73,7 +76,7 @@ impl Activity {
             return;
         };
         if progress.elapsed() >= PROGRESS_AFTER && !progress.is_hidden() {
-            progress.set_message(describe_work(&current.nodes));
+            progress.set_message(describe_work(&current));
             progress.tick();
         }
     }
@@ -87,9 +90,9 @@ impl Activity {
     }
 }
 
-fn describe_work(nodes: &[Weak<dyn ExecutionPlan>]) -> String {
+fn describe_work(current: &Current) -> String {
     let (mut read, mut written) = (0, 0);
-    for node in nodes.iter().filter_map(Weak::upgrade) {
+    for node in current.nodes.iter().filter_map(Weak::upgrade) {
         let metrics = node.metrics().unwrap_or_default();
         if node.children().is_empty() {
             read += metrics.output_rows().unwrap_or(0);
@@ -101,6 +104,11 @@ fn describe_work(nodes: &[Weak<dyn ExecutionPlan>]) -> String {
         if rows > 0 {
             parts.push(format!("{} rows {verb}", HumanCount(rows as u64)));
         }
+    }
+    // ANALYZE, OPTIMIZE and index builds read through Lance, with no plan to count their rows.
+    let bytes = lance_io::bytes_read_counter().saturating_sub(current.bytes_before);
+    if parts.is_empty() && bytes > 0 {
+        parts.push(format!("{} read", HumanBytes(bytes)));
     }
     parts.push("Ctrl-C cancels".to_owned());
     parts.join(", ")

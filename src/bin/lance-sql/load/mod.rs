@@ -14,7 +14,6 @@ mod text;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use async_trait::async_trait;
 use datafusion::catalog::{DynamicFileCatalog, TableProvider, UrlTableFactory};
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{exec_datafusion_err, plan_err};
@@ -59,12 +58,22 @@ impl FileTables {
         self.opened.lock().clear();
     }
 
-    /// Boxed here, because proving it `Send` inside `async_trait` takes the compiler seconds.
-    fn open(&self, files: Files) -> BoxFuture<'_, Result<Arc<dyn TableProvider>>> {
-        Box::pin(self.open_by_format(files))
+    /// Boxed here, because proving it `Send` inside the trait's method takes the compiler seconds.
+    fn find<'a>(&'a self, name: &'a str) -> BoxFuture<'a, Result<Option<Arc<dyn TableProvider>>>> {
+        Box::pin(async move {
+            if let Some(table) = self.opened.lock().get(name) {
+                return Ok(Some(Arc::clone(table)));
+            }
+            if !files::looks_like_files(name) {
+                return Ok(None);
+            }
+            let table = self.open(Files::find(name)?).await?;
+            (self.opened.lock()).insert(name.to_owned(), Arc::clone(&table));
+            Ok(Some(table))
+        })
     }
 
-    async fn open_by_format(&self, files: Files) -> Result<Arc<dyn TableProvider>> {
+    async fn open(&self, files: Files) -> Result<Arc<dyn TableProvider>> {
         let activity = Arc::clone(&self.activity);
         let open_text = match files.format()? {
             Format::Csv => |files: &Files, activity: &Arc<Activity>| {
@@ -113,17 +122,9 @@ impl FileTables {
     }
 }
 
-#[async_trait]
+#[async_trait::async_trait]
 impl UrlTableFactory for FileTables {
     async fn try_new(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
-        if let Some(table) = self.opened.lock().get(name) {
-            return Ok(Some(Arc::clone(table)));
-        }
-        if !files::looks_like_files(name) {
-            return Ok(None);
-        }
-        let table = self.open(Files::find(name)?).await?;
-        (self.opened.lock()).insert(name.to_owned(), Arc::clone(&table));
-        Ok(Some(table))
+        self.find(name).await
     }
 }
