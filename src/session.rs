@@ -3,15 +3,14 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use datafusion::error::Result;
 use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
+use futures::future::BoxFuture;
 
 use crate::catalog;
 use crate::{LanceOptions, LanceTableFactory, dml, scan, sql};
 
 /// Adds Lance's SQL to a [`SessionContext`].
-#[async_trait]
 pub trait SessionContextExt {
     /// Installs the plugin, and turns on `information_schema`. Installing it again does nothing.
     ///
@@ -27,12 +26,12 @@ pub trait SessionContextExt {
     /// An existing schema of that name is replaced, so `"public"` makes the folder the default
     /// schema. Each statement sees the tables and columns as they are then. Views and tables of
     /// other formats can be registered beside the datasets, and last as long as the session.
-    async fn register_lance_schema(
-        &self,
-        name: &str,
-        location: &str,
+    fn register_lance_schema<'a>(
+        &'a self,
+        name: &'a str,
+        location: &'a str,
         storage_options: HashMap<String, String>,
-    ) -> Result<()>;
+    ) -> BoxFuture<'a, Result<()>>;
 
     /// Runs one statement: any that [`SessionContext::sql`] runs, and those that DataFusion has no
     /// hook for, such as `CREATE TABLE`, `MERGE`, `ALTER TABLE`, `OPTIMIZE` and `VERSION AS OF`.
@@ -40,13 +39,16 @@ pub trait SessionContextExt {
     ///
     /// As with `sql`, queries, `COPY` and changes to rows run when the frame is collected. Every
     /// other statement has taken effect when this returns.
-    async fn lance_sql(&self, sql: &str) -> Result<DataFrame>;
+    fn lance_sql<'a>(&'a self, sql: &'a str) -> BoxFuture<'a, Result<DataFrame>>;
 
     /// Like [`lance_sql`](Self::lance_sql), but refuses the statements that `options` forbid.
-    async fn lance_sql_with_options(&self, sql: &str, options: SQLOptions) -> Result<DataFrame>;
+    fn lance_sql_with_options<'a>(
+        &'a self,
+        sql: &'a str,
+        options: SQLOptions,
+    ) -> BoxFuture<'a, Result<DataFrame>>;
 }
 
-#[async_trait]
 impl SessionContextExt for SessionContext {
     fn install_lance(&self) -> Result<()> {
         let state = self.state_ref();
@@ -71,22 +73,30 @@ impl SessionContextExt for SessionContext {
         Ok(())
     }
 
-    async fn register_lance_schema(
-        &self,
-        name: &str,
-        location: &str,
+    fn register_lance_schema<'a>(
+        &'a self,
+        name: &'a str,
+        location: &'a str,
         storage_options: HashMap<String, String>,
-    ) -> Result<()> {
-        self.install_lance()?;
-        catalog::register_schema(&self.state(), name, location, storage_options).await
+    ) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async move {
+            self.install_lance()?;
+            catalog::register_schema(&self.state(), name, location, storage_options).await
+        })
     }
 
-    async fn lance_sql(&self, sql: &str) -> Result<DataFrame> {
-        self.lance_sql_with_options(sql, SQLOptions::new()).await
+    fn lance_sql<'a>(&'a self, sql: &'a str) -> BoxFuture<'a, Result<DataFrame>> {
+        self.lance_sql_with_options(sql, SQLOptions::new())
     }
 
-    async fn lance_sql_with_options(&self, sql: &str, options: SQLOptions) -> Result<DataFrame> {
-        self.install_lance()?;
-        sql::run(self, sql, options).await
+    fn lance_sql_with_options<'a>(
+        &'a self,
+        sql: &'a str,
+        options: SQLOptions,
+    ) -> BoxFuture<'a, Result<DataFrame>> {
+        Box::pin(async move {
+            self.install_lance()?;
+            sql::run(self, sql, options).await
+        })
     }
 }

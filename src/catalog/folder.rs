@@ -151,8 +151,18 @@ impl Folder {
             .iter()
             .filter_map(|entry| table_name(entry))
             .collect();
-        let committed =
-            |name: String| async move { Ok(self.contains(&name).await?.then_some(name)) };
+        let folder = &folder;
+        let committed = |name: String| async move {
+            // `join` would escape the characters of a name that are not ASCII.
+            let Ok(root) = Path::parse(format!("{}/{name}{SUFFIX}", folder.root)) else {
+                return Ok(None);
+            };
+            let table = Location {
+                root,
+                ..folder.clone()
+            };
+            Ok(has_manifest(&table).await?.then_some(name))
+        };
         let found = stream::iter(names)
             .map(committed)
             .buffered(CONCURRENT_LISTINGS);
@@ -170,9 +180,7 @@ impl Folder {
         let Ok(uri) = self.table_uri(name) else {
             return Ok(false);
         };
-        let table = self.tables.locate(&uri).await?;
-        let mut manifests = std::pin::pin!(manifests(&table));
-        Ok(manifests.try_next().await.at(&uri)?.is_some())
+        has_manifest(&self.tables.locate(&uri).await?).await
     }
 
     /// Deletes a table. If that is interrupted, the table is gone or still has its latest rows.
@@ -205,6 +213,11 @@ impl Folder {
             .await
             .at(&uri)
     }
+}
+
+async fn has_manifest(table: &Location) -> Result<bool> {
+    let mut manifests = std::pin::pin!(manifests(table));
+    Ok(manifests.try_next().await.at(&table.uri)?.is_some())
 }
 
 /// The version and path of each manifest of a dataset.

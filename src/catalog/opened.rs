@@ -30,6 +30,8 @@ struct OpenTable {
     /// While this file is unchanged, the dataset has not been dropped and created again. Lance's
     /// caches would not notice that.
     manifest: ObjectMeta,
+    /// The latest version when that was last seen to hold.
+    checked: Arc<Dataset>,
 }
 
 impl OpenTables {
@@ -58,14 +60,21 @@ impl OpenTables {
     async fn open(&self, uri: &str) -> Result<Option<LanceTableProvider>> {
         let url = String::from(lance_io::object_store::uri_to_url(uri).at(uri)?);
         if let Some(open) = self.by_url.get(&url)
-            && manifest_of(open.table.table().opened()).await.as_ref() == Some(&open.manifest)
             && let Ok(latest) = open.table.clone().at_version(TableVersion::Latest).await
         {
-            // Views hold this provider too, and sharing it gives a query one version of the table.
-            if latest.table().opened().schema() == open.table.table().opened().schema() {
+            let (opened, checked) = (open.table.table().opened(), latest.table().opened());
+            if Arc::ptr_eq(&checked.manifest, &open.checked.manifest) {
                 return Ok(Some(open.table));
             }
-            return Ok(Some(self.keep(url, latest).await));
+            if manifest_of(opened).await.as_ref() == Some(&open.manifest) {
+                if checked.schema() != opened.schema() {
+                    return Ok(Some(self.keep(url, latest).await));
+                }
+                // Views hold this provider too, and sharing it gives a query one version of the table.
+                let (table, checked) = (open.table.clone(), Arc::clone(checked));
+                self.by_url.insert(url, OpenTable { checked, ..open });
+                return Ok(Some(table));
+            }
         }
         self.by_url.invalidate(&url);
         match self.locate(uri).await?.open().await? {
@@ -83,6 +92,7 @@ impl OpenTables {
                 OpenTable {
                     table: table.clone(),
                     manifest,
+                    checked: Arc::clone(table.table().opened()),
                 },
             );
         }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use datafusion::catalog::{SchemaProvider, TableProvider};
 use datafusion::common::plan_err;
 use datafusion::error::Result;
@@ -10,6 +9,7 @@ use datafusion::logical_expr::TableType;
 
 use super::opened::OpenTables;
 use crate::error::without_credentials;
+use crate::forward::forward_async;
 
 /// Whether `name` is read as the path of a dataset.
 pub(crate) fn is_path(name: &str) -> bool {
@@ -23,17 +23,8 @@ pub(super) struct WithPaths {
     pub(super) tables: OpenTables,
 }
 
-#[async_trait]
-impl SchemaProvider for WithPaths {
-    fn owner_name(&self) -> Option<&str> {
-        self.schema.owner_name()
-    }
-
-    fn table_names(&self) -> Vec<String> {
-        self.schema.table_names()
-    }
-
-    async fn table(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+impl WithPaths {
+    async fn find(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
         if !is_path(name) || self.schema.table_exist(name) {
             return self.schema.table(name).await;
         }
@@ -43,9 +34,23 @@ impl SchemaProvider for WithPaths {
         }
     }
 
-    async fn table_type(&self, name: &str) -> Result<Option<TableType>> {
+    async fn find_type(&self, name: &str) -> Result<Option<TableType>> {
         self.schema.table_type(name).await
     }
+}
+
+impl SchemaProvider for WithPaths {
+    fn owner_name(&self) -> Option<&str> {
+        self.schema.owner_name()
+    }
+
+    fn table_names(&self) -> Vec<String> {
+        self.schema.table_names()
+    }
+
+    forward_async!(WithPaths::find as table<'a>(name: &'a str) -> Result<Option<Arc<dyn TableProvider>>>);
+
+    forward_async!(WithPaths::find_type as table_type<'a>(name: &'a str) -> Result<Option<TableType>>);
 
     fn register_table(
         &self,

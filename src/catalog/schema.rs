@@ -3,7 +3,6 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use datafusion::catalog::{MemTable, MemorySchemaProvider, SchemaProvider, TableProvider};
 use datafusion::common::{exec_err, plan_err};
 use datafusion::error::Result;
@@ -11,6 +10,8 @@ use datafusion::logical_expr::TableType;
 use parking_lot::Mutex;
 
 use super::Folder;
+use crate::forward::forward_async;
+use crate::sql;
 
 /// Serves each dataset of a folder as it is when a statement is planned. Views and tables that
 /// were registered live beside them, in memory, and come first.
@@ -63,13 +64,31 @@ impl LanceSchema {
         Ok(())
     }
 
+    async fn find(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        if let Some(table) = self.registered.table(name).await? {
+            return Ok(Some(table));
+        }
+        // DataFusion looks up a table function's name as a table's too, which costs a request.
+        if sql::is_function(name) && !self.is_dataset(name) {
+            return Ok(None);
+        }
+        let table = self.folder.open(name).await?;
+        self.note(name, table.is_some());
+        Ok(table.map(|table| Arc::new(table) as _))
+    }
+
+    // Opens nothing, so that one damaged table does not break SHOW TABLES.
+    async fn find_type(&self, name: &str) -> Result<Option<TableType>> {
+        let registered = self.registered.table_type(name).await?;
+        Ok(registered.or_else(|| self.is_dataset(name).then_some(TableType::Base)))
+    }
+
     fn is_dataset(&self, name: &str) -> bool {
         let found = self.folder.contains_now(name);
         found.unwrap_or_else(|| self.seen.lock().contains(name))
     }
 }
 
-#[async_trait]
 impl SchemaProvider for LanceSchema {
     fn table_names(&self) -> Vec<String> {
         let mut names = match self.folder.list_now() {
@@ -80,20 +99,9 @@ impl SchemaProvider for LanceSchema {
         names.into_iter().collect()
     }
 
-    async fn table(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
-        if let Some(table) = self.registered.table(name).await? {
-            return Ok(Some(table));
-        }
-        let table = self.folder.open(name).await?;
-        self.note(name, table.is_some());
-        Ok(table.map(|table| Arc::new(table) as _))
-    }
+    forward_async!(LanceSchema::find as table<'a>(name: &'a str) -> Result<Option<Arc<dyn TableProvider>>>);
 
-    // Opens nothing, so that one damaged table does not break SHOW TABLES.
-    async fn table_type(&self, name: &str) -> Result<Option<TableType>> {
-        let registered = self.registered.table_type(name).await?;
-        Ok(registered.or_else(|| self.is_dataset(name).then_some(TableType::Base)))
-    }
+    forward_async!(LanceSchema::find_type as table_type<'a>(name: &'a str) -> Result<Option<TableType>>);
 
     fn register_table(
         &self,

@@ -1,12 +1,11 @@
 //! The plan node of a search.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, Float32Array, RecordBatch, RecordBatchOptions, UInt64Array};
-use arrow::compute::take_record_batch;
-use arrow::datatypes::{SchemaRef, UInt64Type};
+use arrow::array::{ArrayRef, AsArray, Float32Array, RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{FieldRef, SchemaRef, UInt64Type};
 use datafusion::common::stats::Precision;
 use datafusion::common::{Statistics, internal_datafusion_err, internal_err};
 use datafusion::error::Result;
@@ -22,23 +21,22 @@ use datafusion::physical_plan::{
 };
 use futures::{StreamExt, TryStreamExt, stream};
 use lance::Dataset;
-use lance::dataset::ProjectionRequest;
-use lance::dataset::scanner::RowAddrMask;
-use lance_core::ROW_ID;
-use lance_core::datatypes::{BlobHandling, format_field_path};
+use roaring::{RoaringBitmap, RoaringTreemap};
 
 use super::Search;
-use super::rank::{Candidates, Hit, rank};
-use crate::dataset::to_sql_array;
-use crate::error::{At, without_credentials};
+use super::rank::{Hit, rank};
+use super::read::RowReader;
+use crate::error::without_credentials;
+use crate::scan::ScanCaches;
 
 /// Gives the best rows of a search, best first, in one partition.
 #[derive(Clone)]
 pub(crate) struct SearchExec {
     pub(crate) dataset: Arc<Dataset>,
     pub(crate) search: Search,
-    /// Gives the `_rowid` and `_rowaddr` of the rows that may be found. Without it, all may.
+    /// Gives the `_rowid` of the rows that may be found. Without it, all may.
     prefilter: Option<Arc<dyn ExecutionPlan>>,
+    caches: Arc<ScanCaches>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
 }
@@ -61,48 +59,46 @@ impl SearchExec {
             dataset,
             search,
             prefilter,
+            caches: Arc::default(),
             properties: Arc::new(properties),
             metrics: ExecutionPlanMetricsSet::new(),
         }
     }
 
-    async fn find(&self, prefilter: Option<SendableRecordBatchStream>) -> Result<Vec<Hit>> {
-        let candidates = match prefilter {
-            Some(rows) => Some(collect_candidates(rows).await?),
-            None => None,
-        };
-        Box::pin(rank(&self.dataset, &self.search, candidates.as_ref())).await
+    /// Reads rows with what the table's scans keep between queries.
+    pub(crate) fn with_caches(self, caches: Arc<ScanCaches>) -> Self {
+        Self { caches, ..self }
     }
 
-    async fn read(&self, hits: &[Hit]) -> Result<RecordBatch> {
-        let (schema, scores) = (self.schema(), self.search.score_fields());
-        let names = schema.fields().iter().map(|field| field.name().as_str());
-        let stored: Vec<&str> = names
-            .filter(|name| scores.iter().all(|score| score.name() != name))
-            .collect();
-        let row_ids: Vec<u64> = hits.iter().map(|hit| hit.row_id).collect();
-        let rows = match stored.is_empty() {
-            true => None,
-            false => Some(Box::pin(take(&self.dataset, &row_ids, &stored)).await?),
+    async fn find(
+        &self,
+        reader: &RowReader,
+        prefilter: Option<SendableRecordBatchStream>,
+    ) -> Result<Vec<Hit>> {
+        let candidates = match prefilter {
+            Some(rows) => Some(collect_row_ids(rows).await?),
+            None => None,
         };
+        Box::pin(rank(reader, &self.search, candidates.as_ref())).await
+    }
 
+    async fn read(&self, reader: &RowReader, hits: &[Hit]) -> Result<RecordBatch> {
+        let (schema, scores) = (self.schema(), self.search.score_fields());
+        let mut stored: Vec<FieldRef> = schema.fields().to_vec();
+        stored.retain(|field| scores.iter().all(|score| score.name() != field.name()));
+        let addresses: Vec<u64> = hits.iter().map(|hit| hit.address).collect();
+        let rows = Box::pin(reader.take(&stored, &addresses)).await?;
+
+        let mut stored = rows.columns().iter().cloned();
         let columns = schema.fields().iter().map(|field| -> Result<ArrayRef> {
-            if let Some(at) = scores.iter().position(|score| score.name() == field.name()) {
-                return Ok(Arc::new(
-                    hits.iter()
-                        .map(|hit| hit.scores[at])
-                        .collect::<Float32Array>(),
-                ));
+            match scores.iter().position(|score| score.name() == field.name()) {
+                Some(at) => {
+                    let values: Float32Array = hits.iter().map(|hit| hit.scores[at]).collect();
+                    Ok(Arc::new(values))
+                }
+                None => (stored.next())
+                    .ok_or_else(|| internal_datafusion_err!("{} was not read", field.name())),
             }
-            let rows = rows
-                .as_ref()
-                .ok_or_else(|| internal_datafusion_err!("no column was read"))?;
-            let at = rows.schema_ref().index_of(field.name())?;
-            to_sql_array(
-                rows.schema_ref().field(at),
-                Arc::clone(rows.column(at)),
-                field.data_type(),
-            )
         });
         let options = RecordBatchOptions::new().with_row_count(Some(hits.len()));
         Ok(RecordBatch::try_new_with_options(
@@ -113,73 +109,20 @@ impl SearchExec {
     }
 }
 
-async fn collect_candidates(mut rows: SendableRecordBatchStream) -> Result<Candidates> {
-    let mut candidates = Candidates::default();
+async fn collect_row_ids(mut rows: SendableRecordBatchStream) -> Result<RoaringTreemap> {
+    // A bitmap takes many values at once far faster than a treemap does.
+    let mut by_upper_half = BTreeMap::<u32, RoaringBitmap>::new();
     while let Some(batch) = rows.try_next().await? {
-        let numbers = |at: usize| batch.columns().get(at)?.as_primitive_opt::<UInt64Type>();
-        let (Some(row_ids), Some(addresses)) = (numbers(0), numbers(1)) else {
-            return internal_err!("a prefilter must give row ids and addresses");
+        let row_ids = batch.columns().first();
+        let Some(row_ids) = row_ids.and_then(|ids| ids.as_primitive_opt::<UInt64Type>()) else {
+            return internal_err!("a prefilter must give row ids");
         };
-        candidates.row_ids.extend(row_ids.values().iter());
-        let runs = addresses.values().chunk_by(|a, b| a >> 32 == b >> 32);
-        candidates
-            .fragments
-            .extend(runs.map(|run| (run[0] >> 32) as u32));
+        for run in row_ids.values().chunk_by(|a, b| a >> 32 == b >> 32) {
+            let lower_halves = by_upper_half.entry((run[0] >> 32) as u32).or_default();
+            lower_halves.extend(run.iter().map(|id| *id as u32));
+        }
     }
-    Ok(candidates)
-}
-
-/// The `columns` of the rows with these ids, in their order.
-async fn take(dataset: &Dataset, row_ids: &[u64], columns: &[&str]) -> Result<RecordBatch> {
-    let (uri, schema) = (dataset.uri(), dataset.schema());
-    let stored = || {
-        columns
-            .iter()
-            .filter_map(|name| schema.fields.iter().find(|field| field.name == *name))
-    };
-    if stored().count() == columns.len() && !stored().any(|field| field.is_blob()) {
-        let ids: Vec<i32> = stored().map(|field| field.id).collect();
-        let projection = ProjectionRequest::from_schema(schema.project_by_ids(&ids, true));
-        return dataset.take_rows(row_ids, projection).await.at(uri);
-    }
-
-    // Only a scan gives system columns, and the bytes of blobs.
-    let mut scanner = dataset.scan();
-    if stored().any(|field| field.is_blob()) {
-        let blobs = stored()
-            .filter(|field| field.is_blob())
-            .map(|field| field.id.unsigned_abs());
-        scanner.blob_handling(BlobHandling::SomeBlobsBinary(blobs.collect()));
-    }
-    let mut paths: Vec<String> = columns
-        .iter()
-        .map(|name| format_field_path(&[name]))
-        .collect();
-    if !columns.contains(&ROW_ID) {
-        paths.push(ROW_ID.to_owned());
-    }
-    scanner.with_row_id_prefilter(RowAddrMask::from_allowed(row_ids.iter().collect()));
-    let rows = scanner
-        .project(&paths)
-        .at(uri)?
-        .try_into_batch()
-        .await
-        .at(uri)?;
-    let found = rows
-        .column_by_name(ROW_ID)
-        .and_then(|ids| ids.as_primitive_opt::<UInt64Type>());
-    let positions: HashMap<u64, u64> = found
-        .iter()
-        .flat_map(|ids| ids.values().iter().copied())
-        .zip(0..)
-        .collect();
-    let order = row_ids
-        .iter()
-        .map(|id| positions.get(id).copied())
-        .collect::<Option<Vec<_>>>();
-    let order = order
-        .ok_or_else(|| internal_datafusion_err!("a row that the search found could not be read"))?;
-    Ok(take_record_batch(&rows, &UInt64Array::from(order))?)
+    Ok(RoaringTreemap::from_bitmaps(by_upper_half))
 }
 
 impl fmt::Debug for SearchExec {
@@ -240,13 +183,11 @@ impl ExecutionPlan for SearchExec {
         self: Arc<Self>,
         mut children: Vec<Arc<dyn ExecutionPlan>>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let (dataset, search) = (Arc::clone(&self.dataset), self.search.clone());
-        Ok(Arc::new(Self::new(
-            dataset,
-            search,
-            self.schema(),
-            children.pop(),
-        )))
+        Ok(Arc::new(Self {
+            prefilter: children.pop(),
+            metrics: ExecutionPlanMetricsSet::new(),
+            ..Arc::unwrap_or_clone(self)
+        }))
     }
 
     fn execute(
@@ -256,6 +197,11 @@ impl ExecutionPlan for SearchExec {
     ) -> Result<SendableRecordBatchStream> {
         let batch_size = context.session_config().batch_size().max(1);
         let metrics = Arc::new(BaselineMetrics::new(&self.metrics, partition));
+        let reader = Arc::new(RowReader {
+            dataset: Arc::clone(&self.dataset),
+            caches: Arc::clone(&self.caches),
+            task: Arc::clone(&context),
+        });
         let prefilter = self
             .prefilter
             .clone()
@@ -263,13 +209,14 @@ impl ExecutionPlan for SearchExec {
         let (node, prefilter) = (Arc::new(self.clone()), prefilter.transpose()?);
 
         let batches = stream::once(async move {
-            let hits = Arc::new(node.find(prefilter).await?);
+            let hits = Arc::new(node.find(&reader, prefilter).await?);
             let batches = stream::iter((0..hits.len()).step_by(batch_size)).then(move |start| {
-                let (node, hits, metrics) =
-                    (Arc::clone(&node), Arc::clone(&hits), Arc::clone(&metrics));
+                let (node, reader) = (Arc::clone(&node), Arc::clone(&reader));
+                let (hits, metrics) = (Arc::clone(&hits), Arc::clone(&metrics));
                 async move {
                     let end = hits.len().min(start.saturating_add(batch_size));
-                    node.read(&hits[start..end]).await.record_output(&metrics)
+                    let rows = node.read(&reader, &hits[start..end]).await;
+                    rows.record_output(&metrics)
                 }
             });
             Result::<_>::Ok(batches)

@@ -1,11 +1,13 @@
 //! Vector, full-text and hybrid search on Lance's indexes.
 //!
 //! A [`Search`] is plain data. [`SearchExec`] runs it in three steps: it collects the rows that
-//! the prefilter lets through, has Lance rank them, and reads the best ones. The prefilter is one
-//! of our own scans, so a condition means here what it means in any query.
+//! the prefilter lets through, ranks them, and reads the best ones. Lance searches its indexes.
+//! Our own scan filters and reads, so a condition or a value is here what it is in any query.
 
 mod exec;
+mod nearest;
 mod rank;
+mod read;
 
 use std::fmt;
 
@@ -19,6 +21,8 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use exec::SearchExec;
 
+const DISTANCE: &str = "_distance";
+const SCORE: &str = "_score";
 const MAX_K: usize = 1_000_000;
 const MAX_REFINE_FACTOR: usize = 1_000;
 
@@ -153,13 +157,13 @@ impl Search {
         match (&self.vector, &self.text) {
             (Some(_), Some(_)) => {
                 vec![
-                    field("_distance", true),
-                    field("_score", true),
+                    field(DISTANCE, true),
+                    field(SCORE, true),
                     field("_hybrid_score", false),
                 ]
             }
-            (Some(_), None) => vec![field("_distance", false)],
-            (None, _) => vec![field("_score", false)],
+            (Some(_), None) => vec![field(DISTANCE, false)],
+            (None, _) => vec![field(SCORE, false)],
         }
     }
 

@@ -31,7 +31,7 @@ use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, ObjectName};
 
-pub(crate) use self::functions::SearchTable;
+pub(crate) use self::functions::{SearchTable, is_function};
 pub(crate) use self::target::WriteTarget;
 use crate::error::without_credentials;
 use crate::{LanceOptions, catalog, dml};
@@ -151,7 +151,17 @@ async fn through_datafusion(
                 return nothing(context);
             }
         }
-        _ => {}
+        LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(table))
+            if catalog::lance_schema(&state, &table.name).is_some() =>
+        {
+            return plan_err!(
+                "a Lance schema has no temporary tables and no SELECT INTO; write CREATE TABLE {} ..",
+                table.name
+            );
+        }
+        LogicalPlan::Ddl(_) | LogicalPlan::Statement(_) => {}
+        // Spares copying the session's state again.
+        _ => return Ok(DataFrame::new(state, plan)),
     }
     context.execute_logical_plan(plan).await
 }

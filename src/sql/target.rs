@@ -6,7 +6,6 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
-use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{GetExt, TableReference, plan_err};
@@ -23,6 +22,7 @@ use lance::dataset::WriteMode;
 
 use super::limits;
 use crate::error::without_credentials;
+use crate::forward::forward_async;
 use crate::write::{self, TableDefinition};
 
 /// The target of that `INSERT`.
@@ -40,31 +40,8 @@ impl WriteTarget {
         let target = provider_as_source(Arc::new(self));
         LogicalPlanBuilder::insert_into(rows, name, target, InsertOp::Append)?.build()
     }
-}
 
-// The options are left out, because they may hold credentials.
-impl fmt::Debug for WriteTarget {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "WriteTarget({:?} {})",
-            self.mode,
-            without_credentials(&self.uri)
-        )
-    }
-}
-
-#[async_trait]
-impl TableProvider for WriteTarget {
-    fn schema(&self) -> SchemaRef {
-        Arc::clone(&self.definition.schema)
-    }
-
-    fn table_type(&self) -> TableType {
-        TableType::Base
-    }
-
-    async fn scan(
+    async fn refuse_scan(
         &self,
         _: &dyn Session,
         _: Option<&Vec<usize>>,
@@ -74,7 +51,7 @@ impl TableProvider for WriteTarget {
         plan_err!("{self:?} cannot be read")
     }
 
-    async fn insert_into(
+    async fn plan_insert(
         &self,
         session: &dyn Session,
         input: Arc<dyn ExecutionPlan>,
@@ -89,6 +66,41 @@ impl TableProvider for WriteTarget {
         )
         .await
     }
+}
+
+// The options are left out, because they may hold credentials.
+impl fmt::Debug for WriteTarget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "WriteTarget({:?} {})",
+            self.mode,
+            without_credentials(&self.uri)
+        )
+    }
+}
+
+impl TableProvider for WriteTarget {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.definition.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    forward_async!(WriteTarget::refuse_scan as scan<'a, 'b, 'c>(
+        session: &'a dyn Session,
+        projection: Option<&'b Vec<usize>>,
+        filters: &'c [Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>>);
+
+    forward_async!(WriteTarget::plan_insert as insert_into<'a>(
+        session: &'a dyn Session,
+        input: Arc<dyn ExecutionPlan>,
+        operation: InsertOp,
+    ) -> Result<Arc<dyn ExecutionPlan>>);
 }
 
 /// Makes DataFusion accept `COPY .. STORED AS LANCE`. A dataset is not a file, so [`PlanCopy`]

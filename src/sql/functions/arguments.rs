@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, Float64Type};
+use arrow::datatypes::{DataType, Float64Type, UInt64Type};
 use datafusion::common::{ScalarValue, plan_datafusion_err, plan_err};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::Expr;
@@ -102,12 +102,32 @@ impl Arguments {
         )
     }
 
+    /// A list, or a string that spells one.
     pub(super) fn required_vector(&self, name: &str) -> Result<Vec<f64>> {
-        let vector = self.get(name, "a list of numbers, none of them NULL", |value| {
-            let numbers = items(value, &DataType::Float64, DataType::is_numeric)?;
-            Some(numbers.as_primitive_opt::<Float64Type>()?.values().to_vec())
-        })?;
+        let vector: Option<Vec<f64>> =
+            self.get(name, "a list of numbers, none of them NULL", |value| {
+                if let Some(text) = value.try_as_str() {
+                    let list = text?.trim().strip_prefix('[')?.strip_suffix(']')?;
+                    return list
+                        .split(',')
+                        .map(|item| item.trim().parse::<f64>().ok())
+                        .collect();
+                }
+                let numbers = items(value, &DataType::Float64, DataType::is_numeric)?;
+                Some(numbers.as_primitive_opt::<Float64Type>()?.values().to_vec())
+            })?;
         self.required(name, vector)
+    }
+
+    pub(super) fn ids(&self, name: &str) -> Result<Option<Vec<u64>>> {
+        self.get(
+            name,
+            "a list of whole numbers that are not negative",
+            |value| {
+                let ids = items(value, &DataType::UInt64, DataType::is_integer)?;
+                Some(ids.as_primitive_opt::<UInt64Type>()?.values().to_vec())
+            },
+        )
     }
 
     pub(super) fn texts(&self, name: &str) -> Result<Option<Vec<String>>> {

@@ -9,7 +9,6 @@ use arrow::array::{
 };
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef, TimeUnit};
-use async_trait::async_trait;
 use chrono::{DateTime, Utc};
 use datafusion::catalog::{Session, TableFunctionArgs, TableFunctionImpl, TableProvider};
 use datafusion::common::{DFSchema, ScalarValue};
@@ -24,6 +23,7 @@ use lance::Dataset;
 use super::arguments::Arguments;
 use super::session_state;
 use crate::error::{At, without_credentials};
+use crate::forward::forward_async;
 use crate::sql::expressions;
 use crate::{LanceTableProvider, catalog};
 
@@ -136,7 +136,6 @@ impl std::fmt::Debug for ListingTable {
     }
 }
 
-#[async_trait]
 impl TableProvider for ListingTable {
     fn schema(&self) -> SchemaRef {
         self.listing.schema()
@@ -146,27 +145,12 @@ impl TableProvider for ListingTable {
         TableType::Temporary
     }
 
-    async fn scan(
-        &self,
-        session: &dyn Session,
-        projection: Option<&Vec<usize>>,
-        _: &[Expr],
-        _: Option<usize>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let state = session_state(session)?;
-        let table = catalog::table_from_text(state, &self.table).await?;
-        let columns = match self.listing {
-            Listing::Versions => versions(table.table().opened()).await?,
-            Listing::Tags => tags(table.table().opened()).await?,
-            Listing::Fragments => self.fragments(state, &table).await?,
-        };
-        let rows = RecordBatch::try_new(self.schema(), columns)?;
-        Ok(MemorySourceConfig::try_new_exec(
-            &[vec![rows]],
-            self.schema(),
-            projection.cloned(),
-        )?)
-    }
+    forward_async!(ListingTable::plan as scan<'a, 'b, 'c>(
+        session: &'a dyn Session,
+        projection: Option<&'b Vec<usize>>,
+        filters: &'c [Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>>);
 }
 
 fn numbers(values: impl Iterator<Item = impl Into<Option<u64>>>) -> ArrayRef {
@@ -226,6 +210,28 @@ async fn tags(dataset: &Dataset) -> Result<Vec<ArrayRef>> {
 }
 
 impl ListingTable {
+    async fn plan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        _: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let state = session_state(session)?;
+        let table = catalog::table_from_text(state, &self.table).await?;
+        let columns = match self.listing {
+            Listing::Versions => versions(table.table().opened()).await?,
+            Listing::Tags => tags(table.table().opened()).await?,
+            Listing::Fragments => self.fragments(state, &table).await?,
+        };
+        let rows = RecordBatch::try_new(self.schema(), columns)?;
+        Ok(MemorySourceConfig::try_new_exec(
+            &[vec![rows]],
+            self.schema(),
+            projection.cloned(),
+        )?)
+    }
+
     async fn fragments(
         &self,
         state: &SessionState,

@@ -37,6 +37,22 @@ pub(super) fn all() -> impl Iterator<Item = Arc<TableFunction>> {
     listings.into_iter().chain(searches)
 }
 
+fn names() -> impl Iterator<Item = &'static str> {
+    let listings = Listing::ALL.map(Listing::name).into_iter();
+    listings.chain(SearchFunction::ALL.map(SearchFunction::name))
+}
+
+/// Whether `name` is that of one of the functions.
+pub(crate) fn is_function(name: &str) -> bool {
+    names().any(|function| function == name)
+}
+
+/// Whether `name` is that of a function that takes a vector.
+pub(super) fn takes_vector(name: &str) -> bool {
+    let functions = [SearchFunction::Vector, SearchFunction::Hybrid].map(SearchFunction::name);
+    (functions.iter()).any(|function| function.eq_ignore_ascii_case(name))
+}
+
 fn is_named(name: &ObjectName, function: &str) -> bool {
     matches!(name.0.as_slice(), [part]
         if part.as_ident().is_some_and(|ident| ident.value.eq_ignore_ascii_case(function)))
@@ -54,9 +70,10 @@ fn call(relation: &TableFactor) -> Option<(&'static str, &[FunctionArg])> {
         TableFactor::Function { name, args, .. } => (name, args),
         _ => return None,
     };
-    let listings = Listing::ALL.map(Listing::name).into_iter();
-    let mut ours = listings.chain(SearchFunction::ALL.map(SearchFunction::name));
-    Some((ours.find(|function| is_named(name, function))?, arguments))
+    Some((
+        names().find(|function| is_named(name, function))?,
+        arguments,
+    ))
 }
 
 /// The name of the argument, if it has one, and its value.
@@ -162,6 +179,13 @@ impl RelationPlanner for Relations {
             TableFactor::Table { alias, .. } | TableFactor::Function { alias, .. } => alias,
             _ => None,
         };
+        // That would put a projection between a search and the WHERE that should apply before it.
+        if alias
+            .as_ref()
+            .is_some_and(|alias| !alias.columns.is_empty())
+        {
+            return plan_err!("the alias of {function} cannot rename columns; do that in SELECT");
+        }
         Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(
             plan, alias,
         ))))

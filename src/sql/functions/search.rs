@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
-use async_trait::async_trait;
 use datafusion::catalog::{Session, TableFunctionArgs, TableFunctionImpl, TableProvider};
 use datafusion::common::{Column, TableReference, plan_err};
 use datafusion::datasource::provider_as_source;
@@ -13,11 +12,12 @@ use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use futures::FutureExt;
-use lance_core::{ROW_ADDR, ROW_ID};
+use lance_core::ROW_ID;
 
 use super::arguments::Arguments;
 use super::session_state;
 use crate::error::without_credentials;
+use crate::forward::forward_async;
 use crate::search::SearchExec;
 use crate::{LanceTableProvider, Search, catalog};
 
@@ -61,7 +61,7 @@ impl SearchFunction {
                 for_vectors,
             ),
         };
-        let parameters = [positional, &["prefilter", "fast_search"], more].concat();
+        let parameters = [positional, &["prefilter", "fast_search", "fragments"], more].concat();
         Arguments::bind(self.name(), &parameters, positional.len(), given)
     }
 
@@ -106,23 +106,33 @@ impl TableFunctionImpl for SearchFunction {
     fn call_with_args(&self, call: TableFunctionArgs) -> Result<Arc<dyn TableProvider>> {
         let given = self.bind(call.exprs())?;
         let (name, search) = (given.required_text("table")?, self.search(&given)?);
-        let opened = call.session().config().get_extension::<SearchedTables>();
-        if let Some(table) = opened.as_ref().and_then(|tables| tables.0.get(&name)) {
-            return table.search(search);
+        let mut table = searched(call.session(), &name)?;
+        if let Some(mut ids) = given.ids("fragments")? {
+            if let Some(own) = table.fragments() {
+                ids.retain(|id| u32::try_from(*id).is_ok_and(|id| own.contains(id)));
+            }
+            table = table.with_fragments(ids);
         }
-        // A registered provider is found without waiting.
-        let state = session_state(call.session())?;
-        let reference = catalog::name_from_text(state, &name);
-        let found = catalog::is_registered(state, &reference)
-            .then(|| catalog::table(state, &reference).now_or_never());
-        match found.flatten() {
-            Some(table) => table?.search(search),
-            None => plan_err!(
-                "'{}' is not a registered table. To search a path or a table of a folder, give its name as a plain string and run the query through `lance_sql`",
-                without_credentials(&name)
-            ),
-        }
+        table.search(search)
     }
+}
+
+fn searched(session: &dyn Session, name: &str) -> Result<LanceTableProvider> {
+    let opened = session.config().get_extension::<SearchedTables>();
+    if let Some(table) = opened.as_ref().and_then(|tables| tables.0.get(name)) {
+        return Ok(table.clone());
+    }
+    // A registered provider is found without waiting.
+    let state = session_state(session)?;
+    let reference = catalog::name_from_text(state, name);
+    let found = catalog::is_registered(state, &reference)
+        .then(|| catalog::table(state, &reference).now_or_never());
+    found.flatten().unwrap_or_else(|| {
+        plan_err!(
+            "'{}' is not a registered table. To search a path or a table of a folder, give its name as a plain string and run the query through `lance_sql`",
+            without_credentials(name)
+        )
+    })
 }
 
 impl LanceTableProvider {
@@ -163,7 +173,25 @@ impl SearchTable {
         self.table.schema().fields().find(&column.name).is_some()
     }
 
-    /// Scans for the ids and addresses of the rows that may be found, unless all may.
+    async fn plan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        _limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let dataset = self.table.table().snapshot(session).await?;
+        self.search.check(dataset.schema())?;
+        let schema = match projection {
+            Some(columns) => Arc::new(self.schema.project(columns)?),
+            None => self.schema(),
+        };
+        let prefilter = self.plan_prefilter(session, filters).await?;
+        let search = SearchExec::new(dataset, self.search.clone(), schema, prefilter);
+        Ok(Arc::new(search))
+    }
+
+    /// Scans for the ids of the rows that may be found, unless all may.
     async fn plan_prefilter(
         &self,
         session: &dyn Session,
@@ -172,24 +200,18 @@ impl SearchTable {
         if filters.is_empty() && self.table.fragments().is_none() {
             return Ok(None);
         }
-        let table = provider_as_source(Arc::new(
-            self.table
-                .clone()
-                .with_system_columns(&[ROW_ID, ROW_ADDR])?,
-        ));
+        let table =
+            provider_as_source(Arc::new(self.table.clone().with_system_columns(&[ROW_ID])?));
 
         let mut rows = LogicalPlanBuilder::scan(TableReference::bare("searched"), table, None)?;
         if let Some(filter) = conjunction(filters.iter().cloned()) {
             rows = rows.filter(filter)?;
         }
-        let rows = rows
-            .project([ROW_ID, ROW_ADDR].map(Column::from_name))?
-            .build()?;
+        let rows = rows.project([Column::from_name(ROW_ID)])?.build()?;
         session.create_physical_plan(&rows).await.map(Some)
     }
 }
 
-#[async_trait]
 impl TableProvider for SearchTable {
     fn schema(&self) -> SchemaRef {
         Arc::clone(&self.schema)
@@ -221,25 +243,10 @@ impl TableProvider for SearchTable {
         ])
     }
 
-    async fn scan(
-        &self,
-        session: &dyn Session,
-        projection: Option<&Vec<usize>>,
-        filters: &[Expr],
-        _limit: Option<usize>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let dataset = self.table.table().snapshot(session).await?;
-        self.search.check(dataset.schema())?;
-        let schema = match projection {
-            Some(columns) => Arc::new(self.schema.project(columns)?),
-            None => self.schema(),
-        };
-        let prefilter = self.plan_prefilter(session, filters).await?;
-        Ok(Arc::new(SearchExec::new(
-            dataset,
-            self.search.clone(),
-            schema,
-            prefilter,
-        )))
-    }
+    forward_async!(SearchTable::plan as scan<'a, 'b, 'c>(
+        session: &'a dyn Session,
+        projection: Option<&'b Vec<usize>>,
+        filters: &'c [Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>>);
 }

@@ -123,6 +123,7 @@ impl Tokens {
         let tokens = Tokenizer::new(dialect.as_ref(), sql).tokenize_with_location();
         let mut tokens = tokens.map_err(ParserError::from)?;
         tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+        let tokens = respell::query_vectors(tokens);
         let depth = limits::check_tokens(&tokens)?;
         Ok(Self { tokens, depth })
     }

@@ -1,4 +1,4 @@
-//! Respells, in the tokens, the clauses that DataFusion's parser refuses.
+//! Respells, in the tokens, the clauses that DataFusion's parser refuses or is slow on.
 //!
 //! `t VERSION AS OF x` only parses in dialects that differ in much else, and there not with a tag.
 //! So it passes through the parser as `t(marker => x)`, and is put back in the syntax tree.
@@ -11,6 +11,7 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::{accept, is_word, peek_phrase};
+use crate::sql::functions;
 
 // No unquoted word has spaces, so a user's text cannot be mistaken for these.
 const VERSION: &str = "VERSION AS OF";
@@ -158,4 +159,48 @@ pub(super) fn merge_wildcards(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> 
         );
     }
     respelled
+}
+
+/// Joins the query vector of each search into one string, if it is a list of plain numbers. Planning
+/// each number as an expression would take about as long as the search.
+pub(super) fn query_vectors(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+    let is_call = |pair: &[TokenWithSpan]| {
+        matches!(&pair[0].token, Token::Word(word)
+            if pair[1].token == Token::LParen && functions::takes_vector(&word.value))
+    };
+    let mut from = 0;
+    while let Some(call) = tokens[from..].windows(2).position(is_call) {
+        from += call + 2;
+        // The usual place: after a table and a column of one token each.
+        if let Some([_, first, _, second, rest @ ..]) = tokens.get(from..)
+            && (&first.token, &second.token) == (&Token::Comma, &Token::Comma)
+            && let Some((text, length)) = list_of_numbers(rest)
+        {
+            let joined = TokenWithSpan::new(Token::SingleQuotedString(text), rest[0].span);
+            tokens.splice(from + 4..from + 4 + length, [joined]);
+        }
+    }
+    tokens
+}
+
+/// The text and the number of tokens of the argument that `tokens` start with, if it is such a list.
+fn list_of_numbers(tokens: &[TokenWithSpan]) -> Option<(String, usize)> {
+    let (mut text, mut before) = (String::new(), None::<&Token>);
+    for (at, TokenWithSpan { token, .. }) in tokens.iter().enumerate() {
+        let piece = match (before.replace(token), token) {
+            (None, Token::LBracket) => "[",
+            (Some(Token::LBracket | Token::Comma), Token::Minus) => "-",
+            (Some(Token::LBracket | Token::Comma | Token::Minus), Token::Number(digits, false))
+                if !digits.contains('_') =>
+            {
+                digits.as_str()
+            }
+            (Some(Token::Number(..)), Token::Comma) => ",",
+            (Some(Token::Number(..)), Token::RBracket) => "]",
+            (Some(Token::RBracket), Token::Comma | Token::RParen) => return Some((text, at)),
+            _ => return None,
+        };
+        text.push_str(piece);
+    }
+    None
 }
