@@ -16,10 +16,19 @@ use datafusion::common::ScalarValue;
 use super::{PART, median};
 
 pub(super) fn report(whole: &[RecordBatch], rounds: usize) {
-    let narrow = |batch: &RecordBatch| batch.project(&[0, batch.num_columns() - 1]).unwrap();
-    let narrow = Vec::from_iter(whole.iter().map(narrow));
-    println!("{:24} {:>10} {:>8} {:>9} {:>11}", "grouping", "row by row", "ours", "speed-up", "two threads");
-    for (name, batches) in [("the key and one column", &narrow[..]), ("all 17 columns", whole)] {
+    let key = whole[0].num_columns() - 1;
+    let projected =
+        |columns: &[usize]| Vec::from_iter(whole.iter().map(|b| b.project(columns).unwrap()));
+    let (alone, narrow) = (projected(&[key]), projected(&[0, key]));
+    println!(
+        "\n{:24} {:>10} {:>8} {:>9} {:>11}",
+        "grouping", "row by row", "ours", "speed-up", "two threads"
+    );
+    for (name, batches) in [
+        ("the key alone", &alone[..]),
+        ("the key and one column", &narrow[..]),
+        ("all 17 columns", whole),
+    ] {
         let (first, second) = batches.split_at(batches.len() / 2);
         let on_two_threads = || {
             std::thread::scope(|scope| {
@@ -27,7 +36,11 @@ pub(super) fn report(whole: &[RecordBatch], rounds: usize) {
                 with_kernels(second) + other.join().unwrap()
             })
         };
-        let ways: [&dyn Fn() -> usize; 3] = [&|| row_by_row(batches), &|| with_kernels(batches), &on_two_threads];
+        let ways: [&dyn Fn() -> usize; 3] = [
+            &|| row_by_row(batches),
+            &|| with_kernels(batches),
+            &on_two_threads,
+        ];
         let (mut times, mut groups) = ([const { vec![] }; 3], vec![]);
         for _ in 0..rounds {
             for (way, times) in ways.iter().zip(&mut times) {
@@ -38,14 +51,22 @@ pub(super) fn report(whole: &[RecordBatch], rounds: usize) {
         }
         assert!(groups.iter().all(|count| *count == groups[0]));
         let [baseline, one, two] = times.map(median);
-        println!("{name:24} {baseline:10.3} {one:8.3} {:8.1}x {:10.2}x", baseline / one, one / two);
+        println!(
+            "{name:24} {baseline:10.3} {one:8.3} {:8.1}x {:10.2}x",
+            baseline / one,
+            one / two
+        );
     }
 }
 
 /// Both ways return how many groups the batches had in all.
 fn with_kernels(batches: &[RecordBatch]) -> usize {
     let mut grouper = grouping::Grouper::new(usize::MAX);
-    let split = |batch: &RecordBatch| black_box(grouper.split(batch, &[Arc::clone(&batch[PART])]).unwrap()).runs.len();
+    let split = |batch: &RecordBatch| {
+        black_box(grouper.split(batch, &[Arc::clone(&batch[PART])]).unwrap())
+            .runs
+            .len()
+    };
     batches.iter().map(split).sum()
 }
 
@@ -57,7 +78,9 @@ fn row_by_row(batches: &[RecordBatch]) -> usize {
             let key = vec![ScalarValue::try_from_array(keys, row).unwrap()];
             groups.entry(key).or_default().push(row as u32);
         }
-        let groups = groups.into_values().map(|rows| take_record_batch(batch, &UInt32Array::from(rows)).unwrap());
+        let groups = groups
+            .into_values()
+            .map(|rows| take_record_batch(batch, &UInt32Array::from(rows)).unwrap());
         black_box(Vec::from_iter(groups)).len()
     };
     batches.iter().map(split).sum()

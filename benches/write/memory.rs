@@ -1,48 +1,77 @@
 //! Peak memory of a streaming write at one and at ten times the rows, each in a process of its own.
 
 use std::process::Command;
+use std::time::Instant;
 
 use arrow::array::RecordBatchIterator;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_lance::InsertBuilder;
 use lance_arrow::deepcopy::deep_copy_batch;
 
-use super::{PART, lineitem};
+use super::{PART, PARTS, dealt_out, lineitem};
 
-const CHILD: &str = "--peak-memory";
+pub(super) const FLAG: &str = "--peak-memory";
 /// The input repeats this much of `lineitem`, so that it takes little memory itself.
 const SAMPLE_SCALE: f64 = 0.02;
+/// So many partitions are written under [`MEMORY_LIMIT`].
+const MANY_PARTS: i64 = 10_000;
+const MEMORY_LIMIT: usize = 512_000_000;
 
 pub(super) fn report(scale: f64) {
-    println!("\n{:24} {:>8} {:>8}", "peak memory, MB", "1x rows", "10x rows");
+    println!(
+        "\none stream of rows\n{:>10} {:>6} {:>8} {:>8} {:>9}",
+        "partitions", "rows", "peak MB", "seconds", "fragments"
+    );
     let repeats = (scale / SAMPLE_SCALE).ceil() as usize;
-    for layout in ["unpartitioned", "partitioned"] {
-        let [once, tenfold] = [repeats, 10 * repeats].map(|repeats| {
-            let mut child = Command::new(std::env::current_exe().unwrap());
-            let output = child.args([CHILD, layout, &repeats.to_string()]).output().unwrap();
-            assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-            String::from_utf8(output.stdout).unwrap()
-        });
-        println!("{layout:24} {once:>8} {tenfold:>8}");
+    for (parts, times) in [(1, 1), (1, 10), (PARTS, 1), (PARTS, 10), (MANY_PARTS, 1)] {
+        let mut child = Command::new(std::env::current_exe().unwrap());
+        child.args([FLAG, &parts.to_string(), &(times * repeats).to_string()]);
+        let output = child.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        print!(
+            "{parts:10} {times:5}x {}",
+            String::from_utf8_lossy(&output.stdout)
+        );
     }
 }
 
-/// False unless this process was started by [`report`].
-pub(super) async fn run_as_child(arguments: &[String]) -> bool {
-    let [flag, layout, repeats] = arguments else {
-        return false;
-    };
-    assert_eq!(flag, CHILD, "the arguments are [SCALE [ROUNDS]]");
+pub(super) async fn measure(parts: i64, repeats: usize) {
     let (sample, folder) = (lineitem(SAMPLE_SCALE), tempfile::tempdir().unwrap());
-    let (schema, count) = (sample[0].schema(), sample.len() * repeats.parse::<usize>().unwrap());
+    let (schema, count) = (sample[0].schema(), sample.len() * repeats);
     // Copied, or a writer that held on to its input would seem to hold nothing.
-    let batches = sample.into_iter().cycle().take(count).map(|batch| deep_copy_batch(&batch));
-    let mut builder = InsertBuilder::new(folder.path().to_str().unwrap()).with_option("sync_writes", "false");
-    if layout == "partitioned" {
+    let batches = sample.into_iter().cycle().take(count);
+    let batches = batches.map(move |batch| deep_copy_batch(&dealt_out(&batch, parts)));
+    let uri = folder.path().to_str().unwrap();
+    let mut builder = InsertBuilder::new(uri).with_option("sync_writes", "false");
+    if parts > 1 {
         builder = builder.with_option("partitioned_by", PART);
     }
-    builder.execute_stream(RecordBatchIterator::new(batches, schema)).await.unwrap();
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse::<u64>().ok());
-    print!("{}", peak.map_or("(Linux only)".to_owned(), |kilobytes| (kilobytes / 1024).to_string()));
-    true
+    if parts == MANY_PARTS {
+        let runtime = RuntimeEnvBuilder::new().with_memory_limit(MEMORY_LIMIT, 1.0);
+        let context =
+            SessionContext::new_with_config_rt(SessionConfig::new(), runtime.build_arc().unwrap());
+        builder = builder.with_context(context.task_ctx());
+    }
+    let started = Instant::now();
+    let written = builder
+        .execute_stream(RecordBatchIterator::new(batches, schema))
+        .await;
+    let (seconds, fragments) = (
+        started.elapsed().as_secs_f64(),
+        written.unwrap().count_fragments(),
+    );
+    let peak = peak_kilobytes().map_or("unknown".to_owned(), |peak| {
+        (peak * 1024 / 1_000_000).to_string()
+    });
+    println!("{peak:>8} {seconds:8.1} {fragments:9}");
+}
+
+/// Known only on Linux.
+fn peak_kilobytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let peak = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))?;
+    peak.split_whitespace().next()?.parse().ok()
 }

@@ -46,6 +46,9 @@ pub(crate) async fn plan_replace(
     let (table, state) = (provider.table(), state_of(session)?);
 
     check_bounded(&input)?;
+    if provider.fragments().is_some() {
+        return plan_err!("REPLACE INTO needs the whole table, not some of its fragments");
+    }
     let (dataset, reads_target) = version_to_change(table, session).await?;
     let (names, uri) = (
         primary_key(dataset.schema()),

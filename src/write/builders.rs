@@ -17,6 +17,7 @@ use lance_table::format::Fragment;
 
 use super::commit::commit;
 use super::definition::{TableDefinition, primary_key};
+use super::destination::Destination;
 use super::history::check_same_table;
 use super::insertion::Insertion;
 use super::layout::Layout;
@@ -51,9 +52,9 @@ impl fmt::Debug for InsertBuilder<'_> {
 
 impl<'a> InsertBuilder<'a> {
     /// Starts a write to `destination`.
-    pub fn new(destination: impl Into<WriteDestination<'a>>) -> Self {
+    pub fn new(destination: impl Into<Destination<'a>>) -> Self {
         Self {
-            destination: destination.into(),
+            destination: destination.into().0,
             params: None,
             options: HashMap::new(),
             context: None,
@@ -149,7 +150,7 @@ impl<'a> InsertBuilder<'a> {
 /// crate's statistics and checks.
 pub async fn write_dataset<'a>(
     batches: impl RecordBatchReader + Send + 'static,
-    destination: impl Into<WriteDestination<'a>>,
+    destination: impl Into<Destination<'a>>,
     params: Option<WriteParams>,
 ) -> Result<Dataset> {
     let (params, destination) = (params.unwrap_or_default(), destination.into());

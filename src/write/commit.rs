@@ -67,7 +67,8 @@ pub(super) async fn publish(
             return latest.ok_or_else(|| Error::conflict(uri, "the table was removed"));
         };
         let version = latest.as_ref().map_or(0, |latest| latest.manifest.version) + 1;
-        let fence = Fence::new(&target.location, version, target.settings().sync_writes);
+        let sync = target.settings().sync_writes;
+        let fence = Arc::new(Fence::new(&target.location, version, sync));
         let attempted = Instant::now();
         ledger.set_armed(false);
         let error = match attempt(target, id, operation, latest.as_deref(), &fence).await {

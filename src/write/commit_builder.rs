@@ -14,6 +14,7 @@ use lance_table::io::commit::CommitHandler;
 
 use super::builders::open_destination;
 use super::commit::publish;
+use super::destination::Destination;
 use super::history::check_same_table;
 use super::insertion::{Insertion, Part, locate};
 use super::ledger::{Ledger, remove_files};
@@ -43,9 +44,9 @@ impl fmt::Debug for CommitBuilder<'_> {
 
 impl<'a> CommitBuilder<'a> {
     /// Starts a commit to `destination`.
-    pub fn new(destination: impl Into<WriteDestination<'a>>) -> Self {
+    pub fn new(destination: impl Into<Destination<'a>>) -> Self {
         Self {
-            destination: destination.into(),
+            destination: destination.into().0,
             params: WriteParams::default(),
             options: HashMap::new(),
             context: None,

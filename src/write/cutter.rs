@@ -6,22 +6,23 @@
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayData, ArrayRef, RecordBatch, make_array};
+use arrow::array::{Array, ArrayData, RecordBatch, make_array};
 use arrow::compute::concat_batches;
 use arrow::datatypes::DataType;
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err, internal_err};
-use lance_arrow::deepcopy::deep_copy_array_sliced;
 use lance_table::format::Fragment;
 use tokio::sync::Semaphore;
 
 use super::data_file::{ClosedFile, OpenFile};
-use super::spool::{batch_bytes, buffer_size, used_bytes};
+use super::spool::{batch_bytes, buffer_size};
 use super::stage::Stage;
 use super::types::has_narrow_dictionary;
 
 /// Smaller batches are joined up to this many rows or bytes before they are written.
 const JOINED_ROWS: usize = 4096;
 const JOINED_BYTES: usize = 1 << 20;
+/// The most that waits for a cutter's files to take it.
+const QUEUED_BYTES: usize = 32 << 20;
 /// The most files that all the cutters of a write have under way, unless that is fewer than two each.
 const FILES_UNDER_WAY: usize = 32;
 /// The most that a file is assumed to shrink in encoding, when it is cut by size.
@@ -62,7 +63,7 @@ impl Cutter {
     /// One of `cutters` that work side by side.
     pub(super) fn new(stage: &Arc<Stage>, cutters: usize) -> Self {
         let buffer = buffer_size(stage.target.settings(), &stage.context, cutters);
-        let queue_bytes = (buffer / 2).clamp(1, 1 << 28);
+        let queue_bytes = (buffer / 2).clamp(1, QUEUED_BYTES);
         let mut fields = stage.target.schema.fields().iter();
         let narrow = fields.any(|field| has_narrow_dictionary(field.data_type()));
         Self {
@@ -154,8 +155,6 @@ impl Cutter {
     }
 
     async fn send(&mut self, batch: RecordBatch) -> Result<()> {
-        let columns = batch.columns().iter().map(compact).collect();
-        let batch = RecordBatch::try_new(batch.schema(), columns)?;
         let (rows, bytes) = (batch.num_rows(), batch_bytes(&batch));
         let share = u32::try_from(bytes)
             .unwrap_or(u32::MAX)
@@ -216,17 +215,6 @@ impl Cutter {
         self.finished.push((label, fragment));
         self.stage.metrics.files.add(1);
         Ok(true)
-    }
-}
-
-/// Copies a short slice out of a long array. Lance sizes pages by whole buffers, so it would make
-/// a page of each such slice.
-fn compact(array: &ArrayRef) -> ArrayRef {
-    let used = used_bytes(array);
-    if used < 4 * JOINED_BYTES && array.get_buffer_memory_size() > 2 * used + 1024 {
-        deep_copy_array_sliced(array)
-    } else {
-        Arc::clone(array)
     }
 }
 

@@ -1,16 +1,17 @@
-//! Writes one data file: Lance encodes it on a task of its own while we feed it and take its
-//! statistics.
+//! Writes one data file: it is encoded on a task of its own, while its feeder takes the statistics.
 
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::UInt64Type;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err, internal_err};
+use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use lance::dataset::WriteParams;
 use lance::dataset::progress::NoopFragmentWriteProgress;
 use lance::dataset::write::{PRIMARY_BASE_ID, TargetBaseInfo, write_fragments_internal};
+use lance_core::datatypes::Schema;
 use lance_table::format::{Fragment, RowIdMeta};
 use lance_table::rowids::{RowIdSequence, write_row_ids};
 use tokio::runtime::Handle;
@@ -18,10 +19,14 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
+use uuid::Uuid;
 
+use super::encode::FileEncoder;
 use super::ledger::{Recorder, StagedFile, sidecars_of};
+use super::spool::without_slack;
+use super::stage::cooperative;
 use super::sync::{sync_contents, sync_file};
-use super::target::{Target, data_path};
+use super::target::{Target, data_folder, data_path};
 use crate::error::{At, Error};
 use crate::stats::{Bucket, StatsCollector};
 
@@ -51,7 +56,7 @@ pub(super) struct ClosedFile {
 }
 
 impl OpenFile {
-    /// `cache` bounds the bytes that Lance collects before it encodes pages.
+    /// `cache` bounds the bytes that are collected before they are encoded as pages.
     pub(super) fn start(
         target: &Arc<Target>,
         base: TargetBaseInfo,
@@ -155,18 +160,20 @@ async fn write(
         }
     });
     let batches = RecordBatchStreamAdapter::new(Arc::clone(&target.schema), batches.fuse());
+    let (batches, schema) = (Box::pin(batches), &target.spec.schema);
     progress.begin(&Fragment::new(0)).await.at(uri)?;
-    let written = write_fragments_internal(
-        target.file_version,
-        target.kept_table(),
-        Arc::clone(&target.location.store),
-        &target.location.root,
-        target.spec.schema.clone(),
-        Box::pin(batches),
-        file_params(&target, cache),
-        (base.base_id != PRIMARY_BASE_ID).then(|| vec![base.clone()]),
-    );
-    let (mut fragments, schema) = Box::pin(written).await.at(uri)?;
+    // These two parameters steer Lance's own file writer.
+    let asks_for_lance =
+        target.params.file_writer_options.is_some() || target.params.write_progress.is_some();
+    let (mut fragments, written_schema) =
+        if FileEncoder::supports(schema, target.file_version) && !asks_for_lance {
+            let fragment = encode(&target, &base, batches, cache).await?;
+            (vec![fragment], None)
+        } else {
+            let (fragments, schema) = encode_with_lance(&target, &base, batches, cache).await?;
+            (fragments, Some(schema))
+        };
+    let schema = written_schema.as_ref().unwrap_or(schema);
     let mut statistics = collected.await.ok();
     let mut paths = vec![];
     for file in fragments.iter().flat_map(|fragment| &fragment.files) {
@@ -176,7 +183,7 @@ async fn write(
             path: path.clone(),
             stats: statistics
                 .take()
-                .map(|collector| collector.finish(file, &schema)),
+                .map(|collector| collector.finish(file, schema)),
         };
         recorder
             .send(staged)
@@ -210,23 +217,68 @@ async fn write(
     Ok(fragment)
 }
 
+async fn encode(
+    target: &Target,
+    base: &TargetBaseInfo,
+    mut batches: SendableRecordBatchStream,
+    cache: usize,
+) -> Result<Fragment> {
+    let (uri, name) = (target.uri(), format!("{}.lance", Uuid::new_v4().simple()));
+    let (store, path) = (&base.object_store, data_folder(base).join(name.as_str()));
+    let output = store.create(&path).await.at(uri)?;
+    let mut file =
+        FileEncoder::new(output, &target.spec.schema, page_bytes(target, cache)).at(uri)?;
+    while let Some(batch) = batches.try_next().await? {
+        file.push(&batch).await.at(uri)?;
+    }
+    let base_id = Some(base.base_id).filter(|id| *id != PRIMARY_BASE_ID);
+    let finished = file.finish(&name, base_id).await;
+    if finished.is_err() {
+        // The request that failed may have taken effect.
+        let _ = store.delete(&path).await;
+    }
+    finished.at(uri)
+}
+
 /// We cut the files and report on them; Lance is told to write one.
-fn file_params(target: &Target, cache: usize) -> WriteParams {
-    let mut options = target
-        .params
-        .file_writer_options
-        .clone()
-        .unwrap_or_default();
-    let columns = target.schema.fields().len();
-    // Lance copies arrays in case they are slices of large ones. The cutter has seen to that.
+async fn encode_with_lance(
+    target: &Target,
+    base: &TargetBaseInfo,
+    batches: SendableRecordBatchStream,
+    cache: usize,
+) -> Result<(Vec<Fragment>, Schema)> {
+    let mut options = (target.params.file_writer_options.clone()).unwrap_or_default();
+    let cache = page_bytes(target, cache) * target.schema.fields().len();
+    options.data_cache_bytes.get_or_insert(cache as u64);
+    // Lance would copy every array, in case it is a slice of a large one.
     options.keep_original_array.get_or_insert(true);
-    (options.data_cache_bytes).get_or_insert(cache.min(columns * BYTES_PER_COLUMN) as u64);
-    WriteParams {
+    let batches = batches.map(|batch| {
+        let batch = batch?;
+        let columns = batch.columns().iter().map(without_slack).collect();
+        Ok(RecordBatch::try_new(batch.schema(), columns)?)
+    });
+    let params = WriteParams {
         max_rows_per_file: u32::MAX as usize,
         max_rows_per_group: target.settings().max_rows_per_group,
         max_bytes_per_file: usize::MAX,
         progress: Arc::new(NoopFragmentWriteProgress::new()),
         file_writer_options: Some(options),
         ..target.params.clone()
-    }
+    };
+    let written = write_fragments_internal(
+        target.file_version,
+        target.kept_table(),
+        Arc::clone(&target.location.store),
+        &target.location.root,
+        target.spec.schema.clone(),
+        cooperative(Arc::clone(&target.schema), batches),
+        params,
+        (base.base_id != PRIMARY_BASE_ID).then(|| vec![base.clone()]),
+    );
+    Box::pin(written).await.at(target.uri())
+}
+
+/// Each column's share of `cache`.
+fn page_bytes(target: &Target, cache: usize) -> usize {
+    (cache / target.schema.fields().len().max(1)).min(BYTES_PER_COLUMN)
 }

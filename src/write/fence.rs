@@ -5,6 +5,7 @@
 //! The fence wraps the store, not the commit handler, so that a caller's own handler still applies.
 //! It also makes a local manifest durable before it becomes visible.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,8 +26,9 @@ use lance_object_store::{
 };
 use lance_table::io::commit::ManifestNamingScheme;
 
-use super::sync::{sync_file, sync_folder_of, sync_folders_above};
+use super::sync::{sync_contents, sync_file, sync_folder_of, sync_folders_above};
 use crate::dataset::stores::Location;
+use crate::error::At;
 
 #[derive(Debug)]
 pub(super) struct Fence {
@@ -38,12 +40,14 @@ pub(super) struct Fence {
     /// The caller's own wrapper has to see every request.
     wrapped: bool,
     may_have_published: AtomicBool,
+    /// The index folders from before an operation that may add some, which are then synced.
+    old_indexes: Option<HashSet<Path>>,
 }
 
 impl Fence {
-    pub(super) fn new(location: &Location, last_allowed: u64, sync: bool) -> Arc<Self> {
+    pub(super) fn new(location: &Location, last_allowed: u64, sync: bool) -> Self {
         let local = location.store.has_direct_local_paths();
-        Arc::new(Self {
+        Self {
             inner: Arc::clone(&location.store.inner),
             root: location.root.clone(),
             last_allowed,
@@ -51,7 +55,8 @@ impl Fence {
             sync: sync && local,
             wrapped: location.params.object_store_wrapper.is_some(),
             may_have_published: AtomicBool::new(false),
-        })
+            old_indexes: None,
+        }
     }
 
     /// `store` with this fence around it.
@@ -75,6 +80,12 @@ impl Fence {
             .filter(|_| in_versions)
     }
 
+    async fn index_folders(&self) -> Result<HashSet<Path>> {
+        let indexes = self.root.clone().join("_indices");
+        let listed = self.inner.list_with_delimiter(Some(&indexes)).await?;
+        Ok(listed.common_prefixes.into_iter().collect())
+    }
+
     /// Runs a `request` that writes `path`, unless that would publish a later version.
     async fn guarded<T>(&self, path: &Path, request: impl Future<Output = Result<T>>) -> Result<T> {
         let Some(version) = self.version_at(path) else {
@@ -85,6 +96,12 @@ impl Fence {
                 path: path.to_string(),
                 source: "another writer committed first".into(),
             });
+        }
+        if let Some(old) = &self.old_indexes {
+            for folder in self.index_folders().await?.difference(old) {
+                sync_contents(folder).await?;
+                sync_folders_above(folder, 1).await?;
+            }
         }
         let earlier = self.may_have_published.swap(true, SeqCst);
         let result = request.await;
@@ -141,11 +158,15 @@ impl Fence {
     }
 }
 
-/// `dataset`, with the manifests that Lance's own operations commit to it synced.
+/// `dataset`, on which Lance's own operations sync their new indexes, and then their manifests.
 pub(crate) async fn durable(dataset: &Dataset) -> DataFusionResult<Dataset> {
     let location = Location::of(dataset).await?;
-    let store = Fence::new(&location, u64::MAX, true).around(&location.store);
-    Ok(dataset.with_object_store(store, None))
+    let mut fence = Fence::new(&location, u64::MAX, true);
+    if fence.sync {
+        let listed = fence.index_folders().await.map_err(lance::Error::from);
+        fence.old_indexes = Some(listed.at(dataset.uri())?);
+    }
+    Ok(dataset.with_object_store(Arc::new(fence).around(&location.store), None))
 }
 
 impl fmt::Display for Fence {

@@ -25,22 +25,13 @@ pub(crate) struct Grouper {
     keys: Vec<Vec<ScalarValue>>,
     /// The group of each row of the current batch.
     groups: Vec<usize>,
-    /// By group. All are empty between batches.
-    spans: Vec<Span>,
+    /// The rows of each group in the current batch. All are zero between batches.
+    counts: Vec<u32>,
 }
 
 enum KeyIndex {
     Kernels(Box<dyn GroupValues>),
     Scalars(HashMap<Vec<ScalarValue>, usize>),
-}
-
-#[derive(Clone, Copy, Default)]
-struct Span {
-    first: u32,
-    last: u32,
-    rows: u32,
-    /// Where the group's next row goes in the gathered batch, if it is gathered.
-    next: Option<u32>,
 }
 
 /// The groups of one batch.
@@ -64,7 +55,7 @@ impl Grouper {
             index: None,
             keys: vec![],
             groups: vec![],
-            spans: vec![],
+            counts: vec![],
         }
     }
 
@@ -81,45 +72,41 @@ impl Grouper {
                 batch.num_rows()
             );
         }
-        let present = self.assign(keys)?;
-        let (mut runs, mut gathered_rows) = (Vec::with_capacity(present.len()), 0);
-        let is_contiguous = |span: &Span| span.last - span.first + 1 == span.rows;
-        let slices_any = present
-            .iter()
-            .any(|group| is_contiguous(&self.spans[*group]));
-        for &group in &present {
-            let span = &mut self.spans[group];
-            let (batch, start) = if is_contiguous(span) {
-                (0, span.first)
+        let present = self.count_rows(keys)?;
+        let order = self.rows_by_group(&present);
+        // A group's rows ascend, so they are contiguous if they span no more than their number.
+        let is_contiguous =
+            |rows: &[u32]| (rows[rows.len() - 1] - rows[0]) as usize + 1 == rows.len();
+        let (mut runs, mut gathered, mut start) = (Vec::with_capacity(present.len()), vec![], 0);
+        for group in present {
+            let end = std::mem::take(&mut self.counts[group]) as usize;
+            let rows = &order[std::mem::replace(&mut start, end)..end];
+            if self.keys[group].is_empty() {
+                self.keys[group] = key_at(keys, rows[0] as usize)?;
+            }
+            let (batch, first) = if is_contiguous(rows) {
+                (0, rows[0] as usize)
             } else {
-                span.next = Some(gathered_rows);
-                gathered_rows += span.rows;
-                (usize::from(slices_any), gathered_rows - span.rows)
+                gathered.extend_from_slice(rows);
+                (1, gathered.len() - rows.len())
             };
-            let rows = start as usize..(start + span.rows) as usize;
+            let rows = first..first + rows.len();
             runs.push(Run { group, batch, rows });
         }
-        let mut order = vec![0; gathered_rows as usize];
-        if gathered_rows > 0 {
-            for (row, group) in (0..).zip(&self.groups) {
-                if let Some(next) = &mut self.spans[*group].next {
-                    order[*next as usize] = row;
-                    *next += 1;
-                }
-            }
+        let mut batches = vec![];
+        if gathered.len() < order.len() {
+            batches.push(batch.clone());
+        } else {
+            runs.iter_mut().for_each(|run| run.batch = 0);
         }
-        for group in present {
-            self.spans[group] = Span::default();
-        }
-        let mut batches = Vec::from_iter(slices_any.then(|| batch.clone()));
-        if gathered_rows > 0 {
-            batches.push(take_record_batch(batch, &UInt32Array::from(order))?);
+        if !gathered.is_empty() {
+            batches.push(take_record_batch(batch, &UInt32Array::from(gathered))?);
         }
         Ok(Grouped { batches, runs })
     }
 
-    /// Fills `groups` and `spans`, and returns the groups that have rows.
-    fn assign(&mut self, keys: &[ArrayRef]) -> Result<Vec<usize>> {
+    /// Fills `groups` and `counts`, and returns the groups that have rows.
+    fn count_rows(&mut self, keys: &[ArrayRef]) -> Result<Vec<usize>> {
         let index = match &mut self.index {
             Some(index) => index,
             none => none.insert(KeyIndex::for_keys(keys)?),
@@ -129,24 +116,34 @@ impl Grouper {
         if count > self.max_groups {
             return Err(too_many_partitions(self.max_groups));
         }
-        self.spans.resize(count, Span::default());
+        self.counts.resize(count, 0);
         self.keys.resize(count, vec![]);
-        let mut present = vec![];
-        for (row, &group) in (0..).zip(&self.groups) {
-            let span = &mut self.spans[group];
-            if span.rows == 0 {
-                span.first = row;
+        let (counts, mut present) = (self.counts.as_mut_slice(), vec![]);
+        for &group in &self.groups {
+            if counts[group] == 0 {
                 present.push(group);
             }
-            span.last = row;
-            span.rows += 1;
-        }
-        for &group in &present {
-            if self.keys[group].is_empty() {
-                self.keys[group] = key_at(keys, self.spans[group].first as usize)?;
-            }
+            counts[group] += 1;
         }
         Ok(present)
+    }
+
+    /// A counting sort of the batch's rows, after which `counts` says where each group's rows end.
+    fn rows_by_group(&mut self, present: &[usize]) -> Vec<u32> {
+        if let [_] = present {
+            return Vec::from_iter(0..self.groups.len() as u32);
+        }
+        let (next, mut start) = (self.counts.as_mut_slice(), 0_u32);
+        for &group in present {
+            let rows = std::mem::replace(&mut next[group], start);
+            start += rows;
+        }
+        let mut order = vec![0; self.groups.len()];
+        for (row, &group) in self.groups.iter().enumerate() {
+            order[next[group] as usize] = row as u32;
+            next[group] += 1;
+        }
+        order
     }
 }
 

@@ -14,6 +14,8 @@ mod convert;
 mod cutter;
 mod data_file;
 mod definition;
+mod destination;
+mod encode;
 mod fence;
 mod grouping;
 mod history;
@@ -38,6 +40,7 @@ mod write_exec;
 
 pub use builders::{InsertBuilder, write_dataset};
 pub use commit_builder::CommitBuilder;
+pub use destination::Destination;
 pub use transaction::Transaction;
 
 pub(crate) use commit::{Change, back_off, commit};

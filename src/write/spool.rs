@@ -5,7 +5,7 @@ use std::io::{Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, OffsetSizeTrait, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, OffsetSizeTrait, RecordBatch};
 use arrow::buffer::Buffer;
 use arrow::datatypes::DataType;
 use arrow::ipc::reader::StreamDecoder;
@@ -15,6 +15,7 @@ use datafusion::execution::TaskContext;
 use datafusion::execution::disk_manager::RefCountedTempFile;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryReservation};
 use datafusion::execution::runtime_env::RuntimeEnv;
+use lance_arrow::deepcopy::deep_copy_array_sliced;
 use parking_lot::Mutex;
 
 use super::settings::Settings;
@@ -53,6 +54,18 @@ pub(super) fn used_bytes(array: &dyn Array) -> usize {
             let used = array.to_data().get_slice_memory_size();
             used.unwrap_or_else(|_| array.get_array_memory_size())
         }
+    }
+}
+
+/// Copies a short slice out of a long array. Lance sizes pages by whole buffers, so it would make
+/// a page of each such slice.
+pub(super) fn without_slack(array: &ArrayRef) -> ArrayRef {
+    const SHORT: usize = 4 << 20;
+    let used = used_bytes(array);
+    if used < SHORT && array.get_buffer_memory_size() > 2 * used + 1024 {
+        deep_copy_array_sliced(array)
+    } else {
+        Arc::clone(array)
     }
 }
 

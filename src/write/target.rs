@@ -325,13 +325,14 @@ impl Target {
 
 /// Where `file` is, in the base that holds it.
 pub(super) fn data_path(base: &TargetBaseInfo, file: &DataFile) -> Path {
-    let folder = base.base_dir.clone();
-    let folder = if base.is_dataset_root {
-        folder.join("data")
-    } else {
-        folder
-    };
-    folder.join(file.path.as_str())
+    data_folder(base).join(file.path.as_str())
+}
+
+pub(super) fn data_folder(base: &TargetBaseInfo) -> Path {
+    match base.is_dataset_root {
+        true => base.base_dir.clone().join("data"),
+        false => base.base_dir.clone(),
+    }
 }
 
 /// Refuses a write whose statement describes the existing `table` differently.

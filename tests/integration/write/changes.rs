@@ -9,7 +9,7 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::error::Result;
 use datafusion::physical_plan::collect;
 use datafusion::prelude::SessionContext;
-use datafusion_lance::SessionContextExt;
+use datafusion_lance::{LanceTableProvider, SessionContextExt};
 use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -32,7 +32,7 @@ async fn sql(context: &SessionContext, sql: &str) -> Result<Vec<RecordBatch>> {
     context.lance_sql(sql).await?.collect().await
 }
 
-/// By `id`: the values of `p`, `v` and, if the table has it, `extra`.
+/// By `id`: the values of `p`, `v` and, if the table has one, the added column.
 type Rows = BTreeMap<i64, Vec<Option<i64>>>;
 
 fn rows_of(batches: &[RecordBatch]) -> Rows {
@@ -60,14 +60,16 @@ fn rows_of(batches: &[RecordBatch]) -> Rows {
 #[derive(Clone, Default)]
 struct Model {
     rows: Rows,
-    has_extra: bool,
+    /// The name of the added column.
+    extra: Option<&'static str>,
+    v_is_narrow: bool,
 }
 
 impl Model {
     fn row(&self, p: i64, v: Option<i64>) -> Vec<Option<i64>> {
         [Some(p), v]
             .into_iter()
-            .chain(self.has_extra.then_some(None))
+            .chain(self.extra.map(|_| None))
             .collect()
     }
 
@@ -79,7 +81,7 @@ impl Model {
         past: &BTreeMap<u64, Self>,
     ) -> (String, Option<usize>) {
         let (limit, before) = (random.random_range(0..10), self.rows.len());
-        match random.random_range(0..12) {
+        match random.random_range(0..17) {
             0..3 => {
                 let ids = *next_id..*next_id + random.random_range(1..9);
                 *next_id = ids.end;
@@ -140,23 +142,52 @@ impl Model {
                 );
                 (merge, Some(count))
             }
-            8 if self.has_extra && limit < 5 => {
-                self.rows
-                    .iter_mut()
-                    .for_each(|(id, row)| row[2] = Some(*id));
-                ("UPDATE t SET extra = id".to_owned(), Some(before))
+            8 | 12 => match (self.extra, limit) {
+                (None, _) => {
+                    self.extra = Some("extra");
+                    self.rows.values_mut().for_each(|row| row.push(None));
+                    ("ALTER TABLE t ADD COLUMN extra INT".to_owned(), None)
+                }
+                (Some(name), ..4) => {
+                    self.rows
+                        .iter_mut()
+                        .for_each(|(id, row)| row[2] = Some(*id));
+                    (format!("UPDATE t SET {name} = id"), Some(before))
+                }
+                (Some("extra"), ..7) => {
+                    self.extra = Some("more");
+                    ("ALTER TABLE t RENAME COLUMN extra TO more".to_owned(), None)
+                }
+                (Some(name), _) => {
+                    self.extra = None;
+                    self.rows.values_mut().for_each(|row| row.truncate(2));
+                    (format!("ALTER TABLE t DROP COLUMN {name}"), None)
+                }
+            },
+            13 => {
+                self.v_is_narrow ^= true;
+                let to = if self.v_is_narrow { "INT" } else { "BIGINT" };
+                (format!("ALTER TABLE t ALTER COLUMN v TYPE {to}"), None)
             }
-            8 => {
-                self.has_extra ^= true;
-                self.rows
-                    .values_mut()
-                    .for_each(|row| row.resize(2 + usize::from(self.has_extra), None));
-                let change = if self.has_extra {
-                    "ADD COLUMN extra INT"
-                } else {
-                    "DROP COLUMN extra"
-                };
-                (format!("ALTER TABLE t {change}"), None)
+            14 => {
+                let (first, end) = (*next_id - 4, *next_id + 1);
+                *next_id = end;
+                for id in first..end {
+                    self.rows.insert(id, self.row(2, Some(limit)));
+                }
+                let source = format!("SELECT value, 2, {limit} FROM range({first}, {end})");
+                (format!("REPLACE INTO t (id, p, v) {source}"), Some(5))
+            }
+            15 if limit < 3 => {
+                self.rows.clear();
+                ("TRUNCATE t".to_owned(), Some(before))
+            }
+            15 | 16 => {
+                self.rows.retain(|id, _| id % 10 != limit);
+                let source = format!("SELECT * FROM t WHERE id % 10 <> {limit}");
+                // With no rows it still makes a version.
+                let count = Some(self.rows.len()).filter(|count| *count > 0);
+                (format!("INSERT OVERWRITE t {source}"), count)
             }
             9 => {
                 let (version, old) = past.iter().nth(random.random_range(0..past.len())).unwrap();
@@ -185,13 +216,13 @@ async fn check_history(seed: u64, clauses: &str, indexed: bool) {
     let context = catalog(&table).await;
     sql(
         &context,
-        &format!("CREATE TABLE t (id BIGINT NOT NULL, p BIGINT, v BIGINT) {clauses}"),
+        &format!("CREATE TABLE t (id BIGINT PRIMARY KEY, p BIGINT, v BIGINT) {clauses}"),
     )
     .await
     .unwrap();
     let (mut model, mut next_id, mut log) = (Model::default(), 10, vec![]);
     let mut past = BTreeMap::from([(1, model.clone())]);
-    for step in 0..30 {
+    for step in 0..40 {
         let (ids_before, version_before) = (row_ids(&table).await, table.version().await);
         let (statement, count) = match step % 10 {
             3 if indexed => (format!("CREATE INDEX on_v_{step} ON t (v)"), None),
@@ -212,13 +243,18 @@ async fn check_history(seed: u64, clauses: &str, indexed: bool) {
             assert_eq!(version, version_before + u64::from(count > 0), "{log:#?}");
         }
         past.extend((version_before + 1..=version).map(|version| (version, model.clone())));
-        if clauses.contains("stable_row_ids") && !statement.starts_with("RESTORE") {
+        let renumbers =
+            ["RESTORE", "REPLACE", "INSERT OVERWRITE"].map(|s| statement.starts_with(s));
+        if clauses.contains("stable_row_ids") && !renumbers.contains(&true) {
             let kept = |(id, row_id): (i64, u64)| {
                 ids_before.get(&id).is_none_or(|before| *before == row_id)
             };
             assert!(row_ids(&table).await.into_iter().all(kept), "{log:#?}");
         }
     }
+    let provider = LanceTableProvider::open(&table.uri).await.unwrap();
+    let lacking_statistics = provider.analyze().await.unwrap();
+    assert_eq!(lacking_statistics, 0, "{log:#?}");
     for (version, model) in past {
         let dataset = table
             .dataset()

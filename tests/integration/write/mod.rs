@@ -2,6 +2,7 @@
 
 mod changes;
 mod commits;
+mod encodings;
 mod faults;
 mod insert;
 mod params;
@@ -11,6 +12,8 @@ mod processes;
 #[cfg(feature = "s3")]
 mod s3;
 mod scratch;
+#[cfg(all(feature = "cli", target_os = "linux", target_env = "gnu"))]
+mod sync;
 mod transactions;
 mod types;
 mod upsert;

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use arrow::array::{RecordBatchIterator, StringArray};
-use datafusion_lance::{CommitBuilder, InsertBuilder, Transaction, WriteMode, write_dataset};
+use datafusion_lance::{
+    CommitBuilder, DataFrameExt, Dataset, InsertBuilder, Transaction, WriteMode, write_dataset,
+};
 
 use super::scratch::*;
 
@@ -55,6 +57,40 @@ async fn every_kind_of_source_and_destination() {
         .await
         .unwrap();
     assert_eq!(table.rows().await, names);
+}
+
+#[tokio::test]
+async fn an_object_store_path_is_a_destination() {
+    // Such a path starts at the working directory, and cannot leave it.
+    let folder = tempfile::tempdir_in(".").unwrap();
+    let name = folder.path().file_name().unwrap().to_str().unwrap();
+    let path = object_store::path::Path::from(name).join("t.lance");
+    let staged = InsertBuilder::new(&path)
+        .execute_uncommitted(vec![ids([1])])
+        .await;
+    CommitBuilder::new(&path)
+        .execute(staged.unwrap())
+        .await
+        .unwrap();
+    let stored = Dataset::open(folder.path().join("t.lance").to_str().unwrap()).await;
+    assert_eq!(integers(&read(&stored.unwrap().scan()).await, "id"), [1]);
+}
+
+#[tokio::test]
+async fn a_frame_is_written_in_its_order() {
+    let (table, context) = (Scratch::new(), session());
+    let sql = "SELECT value AS id FROM range(20000) ORDER BY value DESC";
+    let frame = context.sql(sql).await.unwrap();
+    frame.clone().write_lance(&table.uri, None).await.unwrap();
+    assert_error(
+        frame.clone().write_lance(&table.uri, None).await,
+        "already exists",
+    );
+    let appended = frame
+        .write_lance(&table.uri, Some(mode(WriteMode::Append)))
+        .await;
+    assert_eq!(appended.unwrap().version_id(), 2);
+    assert!(table.column("id").await == Vec::from_iter((0..20_000).rev()).repeat(2));
 }
 
 #[tokio::test]

@@ -1,0 +1,161 @@
+//! Writes a data file of version 2.2, with its flat columns encoded on DataFusion's threads.
+//!
+//! Lance encodes pages on a pool of its own, which on a small machine is one thread, and spends
+//! most of that time hashing values for dictionaries. Here the dictionaries are ours, and so is the
+//! choice of when to use one. The compressors, the page layout and the footer are Lance's, and its
+//! encoders take every column and page that is not flat.
+
+mod column;
+mod dictionary;
+mod page;
+
+use arrow::array::RecordBatch;
+use lance::{Error, Result};
+use lance_core::datatypes::Schema;
+use lance_encoding::compression_config::CompressionParams;
+use lance_encoding::decoder::PageEncoding;
+use lance_encoding::encoder::{BatchEncoder, EncodeTask, EncodingOptions};
+use lance_encoding::format::pb21::PageLayout;
+use lance_file::format::pbfile::{self, ColumnMetadata, column_metadata};
+use lance_file::version::ConcreteFileVersion;
+use lance_file::versions::v2_2;
+use lance_file::writer::FileWriterOptions;
+use lance_io::traits::Writer;
+use lance_table::format::{DataFile, Fragment};
+use prost::{Message, Name};
+
+use column::Column;
+
+pub(super) struct FileEncoder {
+    file: v2_2::Writer,
+    schema: Schema,
+    /// One for each top-level field.
+    columns: Vec<Column>,
+    /// One for each column in the file.
+    metadata: Vec<ColumnMetadata>,
+    /// Field ids, and their columns in the file.
+    field_columns: Vec<(u32, u32)>,
+    /// The pages that are being encoded, in the order of their rows.
+    under_way: Vec<EncodeTask>,
+    rows: u64,
+}
+
+impl FileEncoder {
+    /// Blobs take more than pages, and are left to Lance's own writer.
+    pub(super) fn supports(schema: &Schema, version: ConcreteFileVersion) -> bool {
+        version == ConcreteFileVersion::V2_2
+            && !(schema.fields_pre_order()).any(|field| field.is_blob() || field.is_blob_v2())
+    }
+
+    /// A column collects up to `page_bytes` before it makes a page.
+    pub(super) fn new(output: Box<dyn Writer>, schema: &Schema, page_bytes: usize) -> Result<Self> {
+        let options = EncodingOptions {
+            cache_bytes_per_column: page_bytes as u64,
+            ..EncodingOptions::default()
+        };
+        let strategy = v2_2::encoding_strategy(CompressionParams::default());
+        let encoders = BatchEncoder::try_new(schema, strategy.as_ref(), &options)?;
+        let (mut columns, mut count) = (vec![], 0);
+        for (field, encoder) in schema.fields.iter().zip(encoders.field_encoders) {
+            let first = count;
+            count += encoder.num_columns();
+            columns.push(Column::new(field, first, encoder, page_bytes));
+        }
+        Ok(Self {
+            file: v2_2::create_lazy_writer(output, FileWriterOptions::default()),
+            schema: schema.clone(),
+            columns,
+            metadata: vec![ColumnMetadata::default(); count as usize],
+            field_columns: encoders.field_id_to_column_index,
+            under_way: vec![],
+            rows: 0,
+        })
+    }
+
+    /// Adds rows, which have the schema's columns and types.
+    pub(super) async fn push(&mut self, batch: &RecordBatch) -> Result<()> {
+        let mut started = vec![];
+        for (column, array) in self.columns.iter_mut().zip(batch.columns()) {
+            started.extend(column.push(array)?);
+        }
+        self.rows += batch.num_rows() as u64;
+        match started.is_empty() {
+            true => Ok(()),
+            false => self.advance(started).await,
+        }
+    }
+
+    /// Ends the file, and describes it as the file `name` in the base with `base_id`.
+    pub(super) async fn finish(mut self, name: &str, base_id: Option<u32>) -> Result<Fragment> {
+        let mut started = vec![];
+        for column in &mut self.columns {
+            started.extend(column.flush()?);
+        }
+        self.advance(started).await?;
+        self.advance(vec![]).await?;
+        let mut encodings = vec![];
+        for column in &mut self.columns {
+            encodings.extend(column.finish().await?);
+        }
+        for (metadata, encoding) in self.metadata.iter_mut().zip(&encodings) {
+            metadata.encoding = Some(described(encoding));
+        }
+        // This pads the last page, so that what follows it is aligned too.
+        self.file.write_external_buffer(&[]).await?;
+        self.file
+            .initialize_with_external_metadata(self.schema, self.metadata, self.rows);
+        let size = self.file.finish().await?.size_bytes;
+
+        let signed = |(id, column): &(u32, u32)| (id.cast_signed(), column.cast_signed());
+        let (fields, columns) = self.field_columns.iter().map(signed).unzip();
+        let (version, size) = (ConcreteFileVersion::V2_2, size.try_into().ok());
+        Ok(Fragment {
+            files: vec![DataFile::new(name, fields, columns, version, size, base_id)],
+            physical_rows: Some(self.rows as usize),
+            ..Fragment::new(0)
+        })
+    }
+
+    /// Writes the pages that were under way, while those just `started` are encoded.
+    async fn advance(&mut self, started: Vec<EncodeTask>) -> Result<()> {
+        for task in std::mem::replace(&mut self.under_way, started) {
+            let page = task.await?;
+            let column = self.metadata.get_mut(page.column_idx as usize);
+            let (PageEncoding::Structural(layout), Some(column)) = (page.description, column)
+            else {
+                return Err(Error::internal("a page does not belong in its file"));
+            };
+            let mut entry = column_metadata::Page {
+                encoding: Some(described(&PageLayout::try_from(layout)?)),
+                length: page.num_rows,
+                priority: page.row_number,
+                ..Default::default()
+            };
+            for buffer in page.data {
+                let (offset, size) = self.file.write_external_buffer(&buffer).await?;
+                entry.buffer_offsets.push(offset);
+                entry.buffer_sizes.push(size);
+            }
+            column.pages.push(entry);
+        }
+        Ok(())
+    }
+}
+
+/// `google.protobuf.Any`.
+#[derive(Clone, PartialEq, Message)]
+struct Any {
+    #[prost(string, tag = "1")]
+    type_url: String,
+    #[prost(bytes, tag = "2")]
+    value: Vec<u8>,
+}
+
+fn described<M: Name>(description: &M) -> pbfile::Encoding {
+    let (type_url, value) = (M::type_url(), description.encode_to_vec());
+    let encoding = Any { type_url, value }.encode_to_vec();
+    let direct = pbfile::DirectEncoding { encoding };
+    pbfile::Encoding {
+        location: Some(pbfile::encoding::Location::Direct(direct)),
+    }
+}

@@ -1,0 +1,173 @@
+//! The pages that our encoder makes, read back by Lance's reader and by ours.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, Float64Array, Int32Array, Int64Array, ListArray, RecordBatch, StringArray,
+    StructArray, UInt64Array,
+};
+use arrow::compute::{cast, concat_batches, nullif, take_record_batch};
+use arrow::datatypes::DataType::{self, *};
+use arrow::datatypes::{Field, Int32Type, TimeUnit};
+use datafusion_lance::{Dataset, InsertBuilder};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use super::scratch::*;
+
+type Shape<T> = fn(&mut StdRng, i64) -> T;
+
+/// A number for each row. Between them they lead to every compression.
+const VALUES: [Shape<i64>; 7] = [
+    |_, row| row,
+    |_, row| row / 300 * 1_000_003,
+    |_, row| i64::from(row == 1500),
+    |random, _| random.random_range(-3..3),
+    |random, _| random.random_range(0..100),
+    |random, _| random.random::<i32>().into(),
+    // Too many values for a dictionary, though the start of a page does not show it.
+    |random, row| random.random_range(0..=(row - 1100).max(3) * 1000),
+];
+
+const NULLS: [Shape<bool>; 4] = [
+    |_, _| false,
+    |random, _| random.random_bool(0.3),
+    |_, row| (100..2200).contains(&row),
+    |_, row| row != 2500,
+];
+
+fn column(numbers: &Int64Array, data_type: &DataType) -> ArrayRef {
+    let text = |number: i64| match number % 5 {
+        0 => String::new(),
+        1 => format!("{number}"),
+        _ => format!("número {number} of the series"),
+    };
+    let plain: ArrayRef = match data_type {
+        Utf8 | LargeUtf8 | Binary | LargeBinary => Arc::new(StringArray::from_iter_values(
+            numbers.values().iter().copied().map(text),
+        )),
+        Float64 => Arc::new(
+            numbers.unary::<_, arrow::datatypes::Float64Type>(|n| match n {
+                -1 => -0.0,
+                -2 => f64::NAN,
+                n => n as f64 / 3.0,
+            }),
+        ),
+        Int8 | Date32 => cast(numbers, &Int32).unwrap(),
+        _ => Arc::new(numbers.clone()),
+    };
+    cast(&plain, data_type).unwrap()
+}
+
+/// Writes `rows` in uneven batches, and checks what each reader finds.
+async fn round_trip(rows: &RecordBatch, page_bytes: usize) -> (Scratch, Dataset) {
+    let (table, mut random) = (Scratch::new(), StdRng::seed_from_u64(1));
+    let (mut batches, mut start) = (vec![], 0);
+    while start < rows.num_rows() {
+        let count = random
+            .random_range(1..9000_usize)
+            .min(rows.num_rows() - start);
+        batches.push(rows.slice(start, count));
+        start += count;
+    }
+    let buffer = page_bytes * rows.num_columns();
+    let builder =
+        InsertBuilder::new(&table.uri).with_option("write_buffer_size", buffer.to_string());
+    let dataset = builder.execute(batches).await.unwrap();
+
+    let positions = Vec::from_iter((0..rows.num_rows() as u64).step_by(rows.num_rows() / 7));
+    let taken = dataset.take(&positions, dataset.schema().clone()).await;
+    let sample = take_record_batch(rows, &UInt64Array::from(positions)).unwrap();
+    let all = format!("SELECT * FROM t LIMIT {}", rows.num_rows());
+    let ours = run(&table.session().await, &all).await.unwrap();
+    let ours = concat_batches(ours[0].schema_ref(), &ours).unwrap();
+    for (reader, found, expected) in [
+        ("Lance's scan", table.rows().await, rows),
+        ("Lance's take", taken.unwrap(), &sample),
+        ("our scan", ours, rows),
+    ] {
+        for (field, expected) in expected
+            .schema_ref()
+            .fields()
+            .iter()
+            .zip(expected.columns())
+        {
+            let found = cast(&found[field.name().as_str()], field.data_type()).unwrap();
+            assert!(&found == expected, "{reader} of {}", field.name());
+        }
+    }
+    (table, dataset)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn every_flat_type_with_every_spread_of_values_and_nulls() {
+    let types = [
+        Int8,
+        Date32,
+        Int64,
+        Float32,
+        Float64,
+        Timestamp(TimeUnit::Microsecond, None),
+        Decimal128(20, 2),
+        Decimal256(40, 2),
+        Utf8,
+        LargeUtf8,
+        Binary,
+        LargeBinary,
+    ];
+    let mut random = StdRng::seed_from_u64(4);
+    for (round, rows) in [128, 1025, 4096, 5001].into_iter().enumerate() {
+        let mut columns = vec![];
+        for (spread, value) in VALUES.iter().enumerate() {
+            let numbers =
+                Int64Array::from_iter_values((0..rows).map(|row| value(&mut random, row)));
+            for (position, data_type) in types.iter().enumerate() {
+                // Over the rounds, each type and spread meets each pattern of NULLs.
+                let pattern = (round + spread + position) % NULLS.len();
+                let is_null = (0..rows).map(|row| Some(NULLS[pattern](&mut random, row)));
+                let values = nullif(&column(&numbers, data_type), &is_null.collect()).unwrap();
+                let name = format!("{data_type}, values {spread}, nulls {pattern}, {rows} rows");
+                columns.push((name, values, true));
+            }
+        }
+        let rows = RecordBatch::try_from_iter_with_nullable(columns).unwrap();
+        round_trip(&rows, 8 << 20).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_column_mixes_our_pages_with_those_of_lance() {
+    let rows = 0..40_000_i32;
+    let stretches = rows.clone().map(|row| match row / 10_000 {
+        0 => Some("constant".to_owned()),
+        1 => Some((row % 9).to_string()),
+        2 => None,
+        _ => Some("wide".repeat(if row == 33_333 { 100 } else { row as usize % 3 })),
+    });
+    let lists = rows
+        .clone()
+        .map(|row| Some(vec![Some(row); row as usize % 3]));
+    let numbers: ArrayRef = Arc::new(Int32Array::from_iter_values(rows.clone()));
+    let field = |name| (Arc::new(Field::new(name, Int32, true)), numbers.clone());
+    let lists = ListArray::from_iter_primitive::<Int32Type, _, _>(lists);
+    let halves = Float64Array::from_iter_values(rows.map(|row| f64::from(row % 10) / 2.0));
+    let rows = batch([
+        (
+            "pair",
+            Arc::new(StructArray::from(vec![field("a"), field("b")])) as _,
+        ),
+        ("text", Arc::new(StringArray::from_iter(stretches)) as _),
+        ("list", Arc::new(lists) as _),
+        ("half", Arc::new(halves) as _),
+    ]);
+    round_trip(&rows, 10_000).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_long_column_of_few_values_takes_few_bits_for_each() {
+    const ROWS: usize = 270_000;
+    let flags = StringArray::from_iter_values((0..ROWS).map(|row| ["A", "N", "R"][row % 3]));
+    let (_table, dataset) = round_trip(&batch([("flag", Arc::new(flags) as _)]), 8 << 20).await;
+    let size = dataset.fragments()[0].files[0].file_size_bytes.get();
+    assert!(size.unwrap().get() < ROWS as u64 * 3 / 8, "{size:?}");
+}
