@@ -146,6 +146,10 @@ impl LanceTableProvider {
         &self.table
     }
 
+    pub(crate) fn caches(&self) -> &Arc<ScanCaches> {
+        &self.caches
+    }
+
     pub(crate) fn fragments(&self) -> Option<&RoaringBitmap> {
         self.fragments.as_deref()
     }

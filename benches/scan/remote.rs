@@ -16,8 +16,8 @@ use lance_object_store::aws::{AmazonS3, AmazonS3Builder};
 use lance_object_store::{self as newer, ObjectStore as _, ObjectStoreExt as _};
 use object_store::path::Path;
 use object_store::{
-    CopyOptions, GetOptions, GetRange, GetResult, GetResultPayload, ListResult, MultipartUpload, ObjectMeta, ObjectStore,
-    PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
+    CopyOptions, GetOptions, GetRange, GetResult, GetResultPayload, ListResult, MultipartUpload,
+    ObjectMeta, ObjectStore, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -36,17 +36,26 @@ struct Traffic {
     bytes: AtomicU64,
 }
 
-pub async fn compare_on_s3(args: &Args, mut setups: Vec<Setup>, queries: &[Query]) {
+pub(crate) async fn compare_on_s3(args: &Args, mut setups: Vec<Setup>, queries: &[Query]) {
     let server = S3Server::start().await;
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
     let (traffic, mut proxy) = (Arc::new(Traffic::default()), JoinSet::new());
-    proxy.spawn(accept(listener, server.endpoint().replace("http://", ""), Arc::clone(&traffic)));
+    proxy.spawn(accept(
+        listener,
+        server.endpoint().replace("http://", ""),
+        Arc::clone(&traffic),
+    ));
 
     let (store, mut uploaded) = (client(server.endpoint()), HashMap::new());
     for setup in &mut setups {
         for (_, location) in &mut setup.tables {
-            let name = LocalPath::new(location).file_name().unwrap().to_str().unwrap().to_owned();
+            let name = LocalPath::new(location)
+                .file_name()
+                .unwrap()
+                .to_str()
+                .unwrap()
+                .to_owned();
             if uploaded.insert(name.clone(), ()).is_none() {
                 upload(&store, LocalPath::new(location), &name).await;
             }
@@ -56,7 +65,10 @@ pub async fn compare_on_s3(args: &Args, mut setups: Vec<Setup>, queries: &[Query
     }
     let mut totals = std::collections::BTreeMap::<_, (u64, u64)>::new();
     compare(args, setups, queries, |engine| {
-        let (requests, bytes) = (traffic.requests.swap(0, Relaxed), traffic.bytes.swap(0, Relaxed));
+        let (requests, bytes) = (
+            traffic.requests.swap(0, Relaxed),
+            traffic.bytes.swap(0, Relaxed),
+        );
         if let Some(engine) = engine {
             let total = totals.entry(format!("{engine:?}")).or_default();
             *total = (total.0 + requests, total.1 + bytes);
@@ -64,13 +76,19 @@ pub async fn compare_on_s3(args: &Args, mut setups: Vec<Setup>, queries: &[Query
     });
     println!("\nFor one run of all queries:");
     for (engine, (requests, bytes)) in totals {
-        println!("{engine}: {} requests, {} MB", requests / args.runs as u64, bytes / args.runs as u64 / 1_000_000);
+        println!(
+            "{engine}: {} requests, {} MB",
+            requests / args.runs as u64,
+            bytes / args.runs as u64 / 1_000_000
+        );
     }
 }
 
 fn client(endpoint: &str) -> AmazonS3 {
     let options = storage_options(endpoint).into_iter();
-    let builder = options.fold(AmazonS3Builder::new(), |builder, (key, value)| builder.with_config(key.parse().unwrap(), value));
+    let builder = options.fold(AmazonS3Builder::new(), |builder, (key, value)| {
+        builder.with_config(key.parse().unwrap(), value)
+    });
     builder.with_bucket_name(BUCKET).build().unwrap()
 }
 
@@ -78,11 +96,19 @@ async fn upload(store: &AmazonS3, from: &LocalPath, to: &str) {
     let mut open = vec![(from.to_owned(), to.to_owned())];
     while let Some((path, key)) = open.pop() {
         if path.is_file() {
-            store.put(&key.into(), std::fs::read(path).unwrap().into()).await.unwrap();
+            store
+                .put(&key.into(), std::fs::read(path).unwrap().into())
+                .await
+                .unwrap();
             continue;
         }
         let entries = std::fs::read_dir(path).unwrap().map(Result::unwrap);
-        open.extend(entries.map(|entry| (entry.path(), format!("{key}/{}", entry.file_name().display()))));
+        open.extend(entries.map(|entry| {
+            (
+                entry.path(),
+                format!("{key}/{}", entry.file_name().display()),
+            )
+        }));
     }
 }
 
@@ -94,7 +120,11 @@ async fn accept(listener: TcpListener, server: String, traffic: Arc<Traffic>) {
 }
 
 /// A request to read has no body, so it arrives in one piece.
-async fn relay(mut client: TcpStream, server: String, traffic: Arc<Traffic>) -> std::io::Result<()> {
+async fn relay(
+    mut client: TcpStream,
+    server: String,
+    traffic: Arc<Traffic>,
+) -> std::io::Result<()> {
     let mut server = TcpStream::connect(server).await?;
     client.set_nodelay(true)?;
     server.set_nodelay(true)?;
@@ -116,7 +146,7 @@ async fn relay(mut client: TcpStream, server: String, traffic: Arc<Traffic>) -> 
     }
 }
 
-pub fn register_for_parquet(ctx: &SessionContext, endpoint: &str) {
+pub(crate) fn register_for_parquet(ctx: &SessionContext, endpoint: &str) {
     let url = format!("s3://{BUCKET}").parse().unwrap();
     ctx.register_object_store(&url, Arc::new(SameClient(client(endpoint))));
 }
@@ -132,7 +162,10 @@ impl std::fmt::Display for SameClient {
 }
 
 fn failed(source: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> object_store::Error {
-    object_store::Error::Generic { store: "S3", source: source.into() }
+    object_store::Error::Generic {
+        store: "S3",
+        source: source.into(),
+    }
 }
 
 fn only_reads<T>() -> Result<T> {
@@ -147,11 +180,31 @@ impl ObjectStore for SameClient {
             GetRange::Offset(start) => newer::GetRange::Offset(start),
             GetRange::Suffix(len) => newer::GetRange::Suffix(len),
         });
-        let options = newer::GetOptions { range, head: options.head, ..Default::default() };
-        let found = self.0.get_opts(&location.as_ref().into(), options).await.map_err(failed)?;
-        let newer::ObjectMeta { last_modified, size, e_tag, version, .. } = found.meta.clone();
+        let options = newer::GetOptions {
+            range,
+            head: options.head,
+            ..Default::default()
+        };
+        let found = self
+            .0
+            .get_opts(&location.as_ref().into(), options)
+            .await
+            .map_err(failed)?;
+        let newer::ObjectMeta {
+            last_modified,
+            size,
+            e_tag,
+            version,
+            ..
+        } = found.meta.clone();
         Ok(GetResult {
-            meta: ObjectMeta { location: location.clone(), last_modified, size, e_tag, version },
+            meta: ObjectMeta {
+                location: location.clone(),
+                last_modified,
+                size,
+                e_tag,
+                version,
+            },
             range: found.range.clone(),
             attributes: Default::default(),
             payload: GetResultPayload::Stream(found.into_stream().map_err(failed).boxed()),
@@ -162,11 +215,18 @@ impl ObjectStore for SameClient {
         only_reads()
     }
 
-    async fn put_multipart_opts(&self, _: &Path, _: PutMultipartOptions) -> Result<Box<dyn MultipartUpload>> {
+    async fn put_multipart_opts(
+        &self,
+        _: &Path,
+        _: PutMultipartOptions,
+    ) -> Result<Box<dyn MultipartUpload>> {
         only_reads()
     }
 
-    fn delete_stream(&self, _: BoxStream<'static, Result<Path>>) -> BoxStream<'static, Result<Path>> {
+    fn delete_stream(
+        &self,
+        _: BoxStream<'static, Result<Path>>,
+    ) -> BoxStream<'static, Result<Path>> {
         futures::stream::iter([only_reads()]).boxed()
     }
 

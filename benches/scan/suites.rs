@@ -9,22 +9,33 @@ use lance_index::scalar::ScalarIndexParams;
 use crate::compare::{Query, compare, median};
 use crate::data::{self, Writer};
 use crate::tpch_data::{self, Batches, TABLES};
-use crate::worker::Engine::{self, Lance, LanceAllThreads, Memory, Ours, OursPlain, Parquet, ParquetPushdown};
+use crate::worker::Engine::{
+    self, Lance, LanceAllThreads, Memory, Ours, OursPlain, Parquet, ParquetPushdown,
+};
 use crate::worker::{Setup, Worker};
 use crate::{Args, Suite, planning, remote};
 
 const ON_FILES: [Engine; 5] = [Ours, Parquet, ParquetPushdown, Lance, LanceAllThreads];
 const FULL_SCAN: &str = "SELECT * FROM lineitem";
 
-pub fn cores() -> usize {
+pub(crate) fn cores() -> usize {
     std::thread::available_parallelism().unwrap().get()
 }
 
-pub async fn run(suite: Suite, args: &Args) {
+pub(crate) async fn run(suite: Suite, args: &Args) {
     let tpch = async |engines: &[Engine], tables: &[&str], ours| {
-        let engines = engines.iter().filter(|engine| !args.without.contains(engine));
+        let engines = engines
+            .iter()
+            .filter(|engine| !args.without.contains(engine));
         let generate = |table: &str| tpch_data::batches(table, args.scale);
-        setups(&data::folder(&format!("tpch-{}", args.scale)), engines, tables, ours, generate).await
+        setups(
+            &data::folder(&format!("tpch-{}", args.scale)),
+            engines,
+            tables,
+            ours,
+            generate,
+        )
+        .await
     };
     let local = |setups, queries: &[Query]| compare(args, setups, queries, |_| {});
     match suite {
@@ -32,22 +43,53 @@ pub async fn run(suite: Suite, args: &Args) {
             let engines = [&ON_FILES[..], &[Memory, OursPlain]].concat();
             local(tpch(&engines, &TABLES, Writer::Ours).await, &tpch_queries());
         }
-        Suite::Pylance => local(tpch(&[Ours, Parquet, ParquetPushdown], &TABLES, Writer::Pylance).await, &tpch_queries()),
-        Suite::Lineitem => local(tpch(&ON_FILES, &["lineitem"], Writer::Ours).await, &lineitem_queries()),
+        Suite::Pylance => local(
+            tpch(&[Ours, Parquet, ParquetPushdown], &TABLES, Writer::Pylance).await,
+            &tpch_queries(),
+        ),
+        Suite::Lineitem => local(
+            tpch(&ON_FILES, &["lineitem"], Writer::Ours).await,
+            &lineitem_queries(),
+        ),
         Suite::Logs => {
             let engines = [Ours, Parquet, ParquetPushdown].iter();
-            local(setups(&data::folder("logs"), engines, &["logs"], Writer::Ours, |_| data::logs()).await, &log_queries());
+            local(
+                setups(
+                    &data::folder("logs"),
+                    engines,
+                    &["logs"],
+                    Writer::Ours,
+                    |_| data::logs(),
+                )
+                .await,
+                &log_queries(),
+            );
         }
         Suite::Embeddings => {
-            let (folder, engines) = (data::folder("embeddings"), [Ours, Lance, LanceAllThreads].iter());
-            let setups = setups(&folder, engines, &["items"], Writer::Ours, |_| data::embeddings()).await;
+            let (folder, engines) = (
+                data::folder("embeddings"),
+                [Ours, Lance, LanceAllThreads].iter(),
+            );
+            let setups = setups(&folder, engines, &["items"], Writer::Ours, |_| {
+                data::embeddings()
+            })
+            .await;
             for (_, location) in setups.iter().flat_map(|setup| &setup.tables) {
                 index_key(location).await;
             }
             local(setups, &embedding_queries());
         }
-        Suite::S3 => remote::compare_on_s3(args, tpch(&ON_FILES, &TABLES, Writer::Ours).await, &tpch_queries()).await,
-        Suite::Cores => scale_with_cores(args, &tpch(&[Ours], &["lineitem"], Writer::Ours).await[0]),
+        Suite::S3 => {
+            remote::compare_on_s3(
+                args,
+                tpch(&ON_FILES, &TABLES, Writer::Ours).await,
+                &tpch_queries(),
+            )
+            .await
+        }
+        Suite::Cores => {
+            scale_with_cores(args, &tpch(&[Ours], &["lineitem"], Writer::Ours).await[0])
+        }
         Suite::Cold => first_queries(args, &tpch(&ON_FILES, &["lineitem"], Writer::Ours).await),
         Suite::Planning => planning::run(args).await,
     }
@@ -69,9 +111,17 @@ async fn setups(
         };
         let mut tables = Vec::new();
         for name in names {
-            tables.push((name.to_string(), data::stored(folder, name, writer, || generate(name)).await));
+            tables.push((
+                name.to_string(),
+                data::stored(folder, name, writer, || generate(name)).await,
+            ));
         }
-        setups.push(Setup { engine, tables, cores: cores(), s3_endpoint: None });
+        setups.push(Setup {
+            engine,
+            tables,
+            cores: cores(),
+            s3_endpoint: None,
+        });
     }
     setups
 }
@@ -79,12 +129,26 @@ async fn setups(
 async fn index_key(location: &str) {
     let mut dataset = lance::Dataset::open(location).await.unwrap();
     if dataset.load_indices().await.unwrap().is_empty() {
-        dataset.create_index(&["key"], IndexType::BTree, None, &ScalarIndexParams::default(), true).await.unwrap();
+        dataset
+            .create_index(
+                &["key"],
+                IndexType::BTree,
+                None,
+                &ScalarIndexParams::default(),
+                true,
+            )
+            .await
+            .unwrap();
     }
 }
 
 fn scale_with_cores(args: &Args, setup: &Setup) {
-    let mut workers = [1, 2].map(|cores| Worker::start(&Setup { cores, ..setup.clone() }));
+    let mut workers = [1, 2].map(|cores| {
+        Worker::start(&Setup {
+            cores,
+            ..setup.clone()
+        })
+    });
     let mut times = [Vec::new(), Vec::new()];
     for _ in 0..=args.runs {
         for (worker, times) in workers.iter_mut().zip(&mut times) {
@@ -92,13 +156,23 @@ fn scale_with_cores(args: &Args, setup: &Setup) {
         }
     }
     let [one, two] = times.map(|times| median(times[1..].to_vec()));
-    println!("one thread {one:.0} ms, two threads {two:.0} ms: {:.2}x", one / two);
-    println!("peak memory with two: {} MB", workers[1].ask(FULL_SCAN, false).peak_megabytes);
+    println!(
+        "one thread {one:.0} ms, two threads {two:.0} ms: {:.2}x",
+        one / two
+    );
+    println!(
+        "peak memory with two: {} MB",
+        workers[1].ask(FULL_SCAN, false).peak_megabytes
+    );
 }
 
 fn first_queries(args: &Args, setups: &[Setup]) {
     println!("Milliseconds to open the table and answer; the files are in the page cache.\n");
-    for query in [&tpch_queries()[0], &tpch_queries()[5], &lineitem_queries()[0]] {
+    for query in [
+        &tpch_queries()[0],
+        &tpch_queries()[5],
+        &lineitem_queries()[0],
+    ] {
         let mut times = vec![Vec::new(); setups.len()];
         for _ in 0..args.runs {
             for (setup, times) in setups.iter().zip(&mut times) {
@@ -106,14 +180,22 @@ fn first_queries(args: &Args, setups: &[Setup]) {
                 times.push(reply.open_millis + reply.millis);
             }
         }
-        let cells = setups.iter().zip(times).map(|(setup, times)| format!("{:?} {:.1}", setup.engine, median(times)));
+        let cells = setups
+            .iter()
+            .zip(times)
+            .map(|(setup, times)| format!("{:?} {:.1}", setup.engine, median(times)));
         println!("{}: {}", query.name, cells.collect::<Vec<_>>().join(", "));
     }
 }
 
 fn tpch_queries() -> Vec<Query> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/tpch/queries");
-    let read = |name: String| Query::new(&name, &std::fs::read_to_string(folder.join(format!("{name}.sql"))).unwrap());
+    let read = |name: String| {
+        Query::new(
+            &name,
+            &std::fs::read_to_string(folder.join(format!("{name}.sql"))).unwrap(),
+        )
+    };
     (1..=22).map(|number| read(format!("q{number}"))).collect()
 }
 
@@ -121,12 +203,24 @@ fn lineitem_queries() -> Vec<Query> {
     let top = "FROM lineitem ORDER BY l_extendedprice DESC LIMIT 10";
     vec![
         Query::new("point", "SELECT * FROM lineitem WHERE l_orderkey = 3000001"),
-        Query::new("range", "SELECT sum(l_extendedprice) FROM lineitem WHERE l_orderkey BETWEEN 3000000 AND 3060000"),
+        Query::new(
+            "range",
+            "SELECT sum(l_extendedprice) FROM lineitem WHERE l_orderkey BETWEEN 3000000 AND 3060000",
+        ),
         // Rows of equal price may come in either order.
-        Query { check: Some(format!("SELECT l_extendedprice {top}")), ..Query::new("top-k", &format!("SELECT * {top}")) },
+        Query {
+            check: Some(format!("SELECT l_extendedprice {top}")),
+            ..Query::new("top-k", &format!("SELECT * {top}"))
+        },
         Query::new("scattered", "SELECT * FROM lineitem WHERE l_partkey = 4242"),
-        Query::new("metadata", "SELECT min(l_shipdate), max(l_shipdate), count(*) FROM lineitem"),
-        Query::new("strings", "SELECT l_shipmode, count(*) FROM lineitem WHERE l_shipinstruct = 'NONE' GROUP BY l_shipmode"),
+        Query::new(
+            "metadata",
+            "SELECT min(l_shipdate), max(l_shipdate), count(*) FROM lineitem",
+        ),
+        Query::new(
+            "strings",
+            "SELECT l_shipmode, count(*) FROM lineitem WHERE l_shipinstruct = 'NONE' GROUP BY l_shipmode",
+        ),
         Query::new("everything", FULL_SCAN),
     ]
 }
@@ -134,21 +228,50 @@ fn lineitem_queries() -> Vec<Query> {
 fn log_queries() -> Vec<Query> {
     let day = "ts >= '2024-01-05' AND ts < '2024-01-06'";
     vec![
-        Query::new("like", "SELECT count(*) FROM logs WHERE message LIKE '%timeout%'"),
-        Query::new("like-errors", "SELECT ts, service FROM logs WHERE level = 'ERROR' AND message LIKE '%timeout%'"),
+        Query::new(
+            "like",
+            "SELECT count(*) FROM logs WHERE message LIKE '%timeout%'",
+        ),
+        Query::new(
+            "like-errors",
+            "SELECT ts, service FROM logs WHERE level = 'ERROR' AND message LIKE '%timeout%'",
+        ),
         Query::new("newest", "SELECT * FROM logs ORDER BY ts DESC LIMIT 20"),
-        Query::new("slowest", "SELECT * FROM logs ORDER BY latency_ns DESC NULLS LAST, ts LIMIT 20"),
-        Query::new("hour", "SELECT * FROM logs WHERE ts >= '2024-01-05 10:00:00' AND ts < '2024-01-05 11:00:00'"),
-        Query::new("day", &format!("SELECT date_trunc('hour', ts), level, count(*) FROM logs WHERE {day} GROUP BY 1, 2")),
-        Query::new("services", "SELECT service, count(user_id), max(latency_ns) FROM logs GROUP BY service"),
-        Query::new("paths", "SELECT request['path'], count(*) FROM logs WHERE request['status'] = 500 GROUP BY 1"),
+        Query::new(
+            "slowest",
+            "SELECT * FROM logs ORDER BY latency_ns DESC NULLS LAST, ts LIMIT 20",
+        ),
+        Query::new(
+            "hour",
+            "SELECT * FROM logs WHERE ts >= '2024-01-05 10:00:00' AND ts < '2024-01-05 11:00:00'",
+        ),
+        Query::new(
+            "day",
+            &format!(
+                "SELECT date_trunc('hour', ts), level, count(*) FROM logs WHERE {day} GROUP BY 1, 2"
+            ),
+        ),
+        Query::new(
+            "services",
+            "SELECT service, count(user_id), max(latency_ns) FROM logs GROUP BY service",
+        ),
+        Query::new(
+            "paths",
+            "SELECT request['path'], count(*) FROM logs WHERE request['status'] = 500 GROUP BY 1",
+        ),
     ]
 }
 
 fn embedding_queries() -> Vec<Query> {
     vec![
-        Query::new("filter", "SELECT key, embedding FROM items WHERE category = 7"),
-        Query::new("lookup", "SELECT key, embedding FROM items WHERE key = 123456"),
+        Query::new(
+            "filter",
+            "SELECT key, embedding FROM items WHERE category = 7",
+        ),
+        Query::new(
+            "lookup",
+            "SELECT key, embedding FROM items WHERE key = 123456",
+        ),
         Query::new("everything", "SELECT * FROM items"),
     ]
 }

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use crate::{remote, s3_server};
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
-pub enum Engine {
+pub(crate) enum Engine {
     Ours,
     /// Ours, on a session without `install_lance`.
     OursPlain,
@@ -36,7 +36,7 @@ pub enum Engine {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Setup {
+pub(crate) struct Setup {
     pub engine: Engine,
     /// Names and locations.
     pub tables: Vec<(String, String)>,
@@ -51,7 +51,7 @@ struct Request {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Reply {
+pub(crate) struct Reply {
     pub millis: f64,
     /// How long opening the tables took.
     pub open_millis: f64,
@@ -61,28 +61,43 @@ pub struct Reply {
     pub peak_megabytes: u64,
 }
 
-pub struct Worker {
+pub(crate) struct Worker {
     process: Child,
     replies: BufReader<ChildStdout>,
 }
 
 impl Worker {
-    pub fn start(setup: &Setup) -> Self {
+    pub(crate) fn start(setup: &Setup) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.arg("--worker").arg(serde_json::to_string(setup).unwrap());
-        command.env("AWS_EC2_METADATA_DISABLED", "true").env_remove("LANCE_CPU_THREADS");
+        command
+            .arg("--worker")
+            .arg(serde_json::to_string(setup).unwrap());
+        command
+            .env("AWS_EC2_METADATA_DISABLED", "true")
+            .env_remove("LANCE_CPU_THREADS");
         if setup.engine == Engine::LanceAllThreads {
             command.env("LANCE_CPU_THREADS", setup.cores.to_string());
         }
-        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let mut worker = Self { replies: BufReader::new(process.stdout.take().unwrap()), process };
+        let mut process = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut worker = Self {
+            replies: BufReader::new(process.stdout.take().unwrap()),
+            process,
+        };
         // It says when its tables are open, so that it does not compete with another's query.
         worker.replies.read_line(&mut String::new()).unwrap();
         worker
     }
 
-    pub fn ask(&mut self, sql: &str, digest: bool) -> Reply {
-        let request = serde_json::to_string(&Request { sql: sql.to_owned(), digest }).unwrap();
+    pub(crate) fn ask(&mut self, sql: &str, digest: bool) -> Reply {
+        let request = serde_json::to_string(&Request {
+            sql: sql.to_owned(),
+            digest,
+        })
+        .unwrap();
         writeln!(self.process.stdin.as_mut().unwrap(), "{request}").unwrap();
         let mut reply = String::new();
         self.replies.read_line(&mut reply).unwrap();
@@ -97,8 +112,12 @@ impl Drop for Worker {
     }
 }
 
-pub fn serve(setup: &Setup) {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(setup.cores).enable_all().build().unwrap();
+pub(crate) fn serve(setup: &Setup) {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(setup.cores)
+        .enable_all()
+        .build()
+        .unwrap();
     let started = Instant::now();
     let ctx = runtime.block_on(open(setup));
     let open_millis = started.elapsed().as_secs_f64() * 1e3;
@@ -106,8 +125,17 @@ pub fn serve(setup: &Setup) {
     for line in std::io::stdin().lines() {
         let (ctx, request) = (ctx.clone(), serde_json::from_str(&line.unwrap()).unwrap());
         // On the runtime's own threads, so that a query has no more of them than there are cores.
-        let reply = runtime.block_on(runtime.spawn(answer(ctx, request))).unwrap();
-        println!("{}", serde_json::to_string(&Reply { open_millis, ..reply }).unwrap());
+        let reply = runtime
+            .block_on(runtime.spawn(answer(ctx, request)))
+            .unwrap();
+        println!(
+            "{}",
+            serde_json::to_string(&Reply {
+                open_millis,
+                ..reply
+            })
+            .unwrap()
+        );
     }
 }
 
@@ -120,7 +148,11 @@ async fn open(setup: &Setup) -> SessionContext {
     if setup.engine == Engine::Ours {
         ctx.install_lance().unwrap();
     }
-    let options = setup.s3_endpoint.as_deref().map(s3_server::storage_options).unwrap_or_default();
+    let options = setup
+        .s3_endpoint
+        .as_deref()
+        .map(s3_server::storage_options)
+        .unwrap_or_default();
     if let Some(endpoint) = &setup.s3_endpoint {
         remote::register_for_parquet(&ctx, endpoint);
     }
@@ -129,14 +161,22 @@ async fn open(setup: &Setup) -> SessionContext {
             let builder = DatasetBuilder::from_uri(location).with_storage_options(options.clone());
             Arc::new(builder.load().await.unwrap())
         };
-        let parquet = async || ctx.read_parquet(location, ParquetReadOptions::default()).await.unwrap();
+        let parquet = async || {
+            ctx.read_parquet(location, ParquetReadOptions::default())
+                .await
+                .unwrap()
+        };
         let table: Arc<dyn TableProvider> = match setup.engine {
-            Engine::Ours | Engine::OursPlain => Arc::new(LanceTableProvider::try_new(dataset().await).unwrap()),
-            Engine::Lance | Engine::LanceAllThreads => {
-                Arc::new(lance::datafusion::LanceTableProvider::new(dataset().await, false, false))
+            Engine::Ours | Engine::OursPlain => {
+                Arc::new(LanceTableProvider::try_new(dataset().await).unwrap())
             }
+            Engine::Lance | Engine::LanceAllThreads => Arc::new(
+                lance::datafusion::LanceTableProvider::new(dataset().await, false, false),
+            ),
             Engine::Parquet | Engine::ParquetPushdown => {
-                ctx.register_parquet(name, location, ParquetReadOptions::default()).await.unwrap();
+                ctx.register_parquet(name, location, ParquetReadOptions::default())
+                    .await
+                    .unwrap();
                 continue;
             }
             Engine::Memory => {
@@ -153,25 +193,43 @@ async fn open(setup: &Setup) -> SessionContext {
 async fn answer(ctx: SessionContext, request: Request) -> Reply {
     let mut reply = Reply::default();
     let started = Instant::now();
-    let mut batches = ctx.sql(&request.sql).await.unwrap().execute_stream().await.unwrap();
+    let mut batches = ctx
+        .sql(&request.sql)
+        .await
+        .unwrap()
+        .execute_stream()
+        .await
+        .unwrap();
     while let Some(batch) = batches.try_next().await.unwrap() {
         reply.rows += batch.num_rows();
         if request.digest {
             reply.digest = reply.digest.wrapping_add(digest(&batch));
         }
     }
-    Reply { millis: started.elapsed().as_secs_f64() * 1e3, peak_megabytes: peak_megabytes(), ..reply }
+    Reply {
+        millis: started.elapsed().as_secs_f64() * 1e3,
+        peak_megabytes: peak_megabytes(),
+        ..reply
+    }
 }
 
 fn digest(batch: &RecordBatch) -> u64 {
-    let columns = batch.columns().iter().map(|column| match column.data_type() {
-        // Sums of floats depend on their order in the last digits.
-        DataType::Float64 => cast(column, &DataType::Float32).unwrap(),
-        _ => Arc::clone(column),
-    });
+    let columns = batch
+        .columns()
+        .iter()
+        .map(|column| match column.data_type() {
+            // Sums of floats depend on their order in the last digits.
+            DataType::Float64 => cast(column, &DataType::Float32).unwrap(),
+            _ => Arc::clone(column),
+        });
     let columns: Vec<_> = columns.collect();
-    let fields = columns.iter().map(|column| SortField::new(column.data_type().clone()));
-    let rows = RowConverter::new(fields.collect()).unwrap().convert_columns(&columns).unwrap();
+    let fields = columns
+        .iter()
+        .map(|column| SortField::new(column.data_type().clone()));
+    let rows = RowConverter::new(fields.collect())
+        .unwrap()
+        .convert_columns(&columns)
+        .unwrap();
     rows.iter().fold(0, |sum: u64, row| {
         let mut hasher = DefaultHasher::new();
         row.hash(&mut hasher);
@@ -182,6 +240,8 @@ fn digest(batch: &RecordBatch) -> u64 {
 /// Zero where there is no `/proc`.
 fn peak_megabytes() -> u64 {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
+    let peak = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
     peak.map_or(0, |kilobytes| kilobytes.parse::<u64>().unwrap() / 1024)
 }

@@ -1,7 +1,7 @@
 //! Splits a mini-block chunk into its buffers and decompresses them.
 //!
-//! Values that are stored plainly, or with FSST, are left in place so that single ones can be
-//! picked out. Every other compression is Lance's to undo.
+//! Values that are stored plainly, bit-packed, as runs or with FSST are left in place so that single
+//! ones can be picked out. Every other compression is Lance's to undo.
 
 use arrow::array::BooleanBufferBuilder;
 use arrow::buffer::{BooleanBuffer, Buffer, ScalarBuffer};
@@ -20,6 +20,7 @@ use super::fsst::SymbolTable;
 use super::layout::integer;
 use super::rows::Picks;
 use super::values::Values;
+use super::words::PACKED_VALUES;
 
 const BUFFER_ALIGNMENT: usize = 8;
 const MOST_BUFFERS: u64 = 16;
@@ -37,6 +38,13 @@ pub(super) struct ChunkDecoder {
 #[derive(Debug)]
 enum Codec {
     Flat {
+        bits: u64,
+    },
+    Packed {
+        bits: u64,
+    },
+    /// The values, then a byte for the length of each run.
+    Runs {
         bits: u64,
     },
     /// 32-bit offsets from the start of the buffer, then the bytes.
@@ -64,7 +72,7 @@ impl ChunkDecoder {
                 .as_ref()
                 .map(block_decompressor)
                 .transpose()?,
-            codec: Codec::new(&current(values)?)?,
+            codec: Codec::new(&current(values)?, layout.dictionary.is_some())?,
             buffers: layout.num_buffers as usize,
             has_wide_sizes: layout.has_large_chunk,
         })
@@ -114,7 +122,8 @@ impl ChunkDecoder {
 }
 
 impl Codec {
-    fn new(encoding: &CompressiveEncoding) -> Result<Self, Damage> {
+    fn new(encoding: &CompressiveEncoding, are_codes: bool) -> Result<Self, Damage> {
+        let is_word = |bits: &u64| *bits == 32 || (*bits == 64 && !are_codes);
         let is_variable = |encoding: &CompressiveEncoding| match &encoding.compression {
             Some(Compression::Variable(variable)) if variable.values.is_none() => {
                 variable.offsets.as_deref().and_then(flat_bits) == Some(32)
@@ -125,6 +134,20 @@ impl Codec {
             return Ok(Self::Flat { bits });
         }
         Ok(match &encoding.compression {
+            Some(Compression::InlineBitpacking(packed))
+                if packed.values.is_none() && is_word(&packed.uncompressed_bits_per_value) =>
+            {
+                Self::Packed {
+                    bits: packed.uncompressed_bits_per_value,
+                }
+            }
+            Some(Compression::Rle(runs))
+                if runs.run_lengths.as_deref().and_then(flat_bits) == Some(8)
+                    && let Some(bits) =
+                        runs.values.as_deref().and_then(flat_bits).filter(is_word) =>
+            {
+                Self::Runs { bits }
+            }
             _ if is_variable(encoding) => Self::Variable(None),
             Some(Compression::Fsst(fsst)) if fsst.values.as_deref().is_some_and(is_variable) => {
                 Self::Variable(SymbolTable::parse(&fsst.symbol_table)?)
@@ -167,9 +190,20 @@ impl<'a> Chunk<'a> {
         Ok(())
     }
 
-    pub(super) fn values(self) -> Result<Values<'a>, Damage> {
+    pub(super) fn values(mut self) -> Result<Values<'a>, Damage> {
         match &self.decoder.codec {
             Codec::Flat { bits } => Values::fixed(*bits, self.first_buffer, self.rows),
+            Codec::Packed { bits } if self.rows as usize <= PACKED_VALUES => Ok(Values::Packed {
+                bits: *bits,
+                bytes: self.first_buffer,
+            }),
+            Codec::Packed { .. } => Err(damage("a chunk has too few values")),
+            Codec::Runs { bits } => Ok(Values::Runs {
+                bits: *bits,
+                values: self.first_buffer,
+                lengths: self.more_buffers.pop().unwrap_or_default(),
+                rows: self.rows as usize,
+            }),
             Codec::Variable(symbols) => {
                 let offsets = offsets_of(&self.first_buffer, self.rows)?;
                 Ok(Values::Variable {

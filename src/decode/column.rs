@@ -13,7 +13,6 @@ use super::file::{Damage, Fetched, FileReader, damage};
 use super::layout::{ColumnLayout, PageSpec};
 use super::page::{Decoded, Page};
 use super::rows::Rows;
-use super::values::ValueSink;
 
 pub(super) async fn cached_layout(
     cache: &MetadataCache,
@@ -52,7 +51,7 @@ impl PageReader {
         let Some(specs) = layout
             .pages
             .as_ref()
-            .filter(|_| ValueSink::supports(data_type))
+            .filter(|pages| pages.iter().all(|page| Page::supports(page, data_type)))
         else {
             return Ok(None);
         };
@@ -86,6 +85,16 @@ impl PageReader {
             self.page(position)?.add_ranges(&rows, &mut ranges);
         }
         self.file.fetch(ranges, self.file.usual_gap()).await
+    }
+
+    /// The first row of each page after the first.
+    pub(super) fn page_starts(&self) -> impl Iterator<Item = u32> {
+        self.layout
+            .pages
+            .iter()
+            .flatten()
+            .skip(1)
+            .map(|page| page.rows.start)
     }
 
     /// `rows` are among those that `fetched` was fetched for.

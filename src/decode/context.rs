@@ -11,6 +11,7 @@ use lance::Dataset;
 use lance_io::object_store::ObjectStore;
 use lance_io::scheduler::{ScanScheduler, SchedulerConfig};
 use moka::sync::Cache;
+use tokio::sync::Semaphore;
 
 use super::layout::ColumnLayout;
 use super::page::Page;
@@ -18,6 +19,7 @@ use crate::dataset::{StoredColumn, SystemColumn};
 
 const CACHED_LAYOUT_BYTES: u64 = 128 << 20;
 const CACHED_PAGE_BYTES: u64 = 256 << 20;
+const MOST_REQUESTS_AT_ONCE: usize = 64;
 
 /// A column to read, and the field that it becomes.
 #[derive(Debug, Clone)]
@@ -82,6 +84,7 @@ pub(crate) struct ReadContext {
     pub(super) columns: Arc<[ReadColumn]>,
     pub(super) cache: Arc<MetadataCache>,
     pub(super) bytes_read: Count,
+    pub(super) requests: Arc<Semaphore>,
     reservation: MemoryReservation,
     io_buffer_size: u64,
     scheduler: OnceLock<Arc<ScanScheduler>>,
@@ -102,6 +105,7 @@ impl ReadContext {
             columns,
             cache,
             bytes_read,
+            requests: Arc::new(Semaphore::new(MOST_REQUESTS_AT_ONCE)),
             reservation,
             io_buffer_size: io_buffer_size as u64,
             scheduler: OnceLock::new(),

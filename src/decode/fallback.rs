@@ -14,7 +14,7 @@ use lance_file::version::ConcreteFileVersion;
 use lance_table::format::{DataFile, Fragment};
 
 use super::context::{ReadColumn, ReadContext};
-use super::file::damaged_file;
+use super::file::{damaged_file, display_path};
 use super::rows::Rows;
 use crate::dataset::{StoredColumn, SystemColumn, child_at, to_sql_array};
 use crate::error::At;
@@ -36,6 +36,7 @@ impl LanceReader {
     ) -> Result<Self> {
         let dataset = &context.dataset;
         let store = dataset.object_store(None).await.at(dataset.uri())?;
+        let folder = display_path(&store, &dataset.data_dir());
         let mut config = FragReadConfig::default()
             .with_ignore_deletions(true)
             .with_scan_scheduler(context.scheduler(store));
@@ -62,7 +63,7 @@ impl LanceReader {
             .iter()
             .map(|file| file.path.as_str())
             .collect();
-        let name = format!("{}/{}", dataset.data_dir(), files.join(" or "));
+        let name = format!("{folder}/{}", files.join(" or "));
         let opened = FileFragment::new(Arc::clone(dataset), fragment.clone());
         let reader = guarded(&name, opened.open(&projection, config).boxed()).await?;
         Ok(Self {

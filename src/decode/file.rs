@@ -9,11 +9,13 @@ use datafusion::common::exec_datafusion_err;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_plan::metrics::Count;
 use futures::future::try_join_all;
-use lance::Dataset;
+use lance_io::object_store::ObjectStore;
 use lance_io::traits::Reader;
+use lance_object_store::path::Path;
 use lance_table::format::DataFile;
-use tokio::sync::OnceCell;
+use tokio::sync::{OnceCell, Semaphore};
 
+use super::context::ReadContext;
 use crate::error::At;
 
 /// Ranges closer than this many of the store's blocks share a request.
@@ -44,14 +46,12 @@ pub(super) struct FileReader {
     local: Option<std::fs::File>,
     tail: OnceCell<Fetched>,
     bytes_read: Count,
+    requests: Arc<Semaphore>,
 }
 
 impl FileReader {
-    pub(super) async fn open(
-        dataset: &Dataset,
-        file: &DataFile,
-        bytes_read: Count,
-    ) -> Result<Self> {
+    pub(super) async fn open(context: &ReadContext, file: &DataFile) -> Result<Self> {
+        let dataset = &context.dataset;
         let store = dataset.object_store(file.base_id).await.at(dataset.uri())?;
         let folder = match file
             .base_id
@@ -75,7 +75,7 @@ impl FileReader {
             None => store.size(&path).await.at(&path)?,
         };
         Ok(Self {
-            name: path.as_ref().into(),
+            name: display_path(&store, &path).into(),
             size,
             block_size: store.block_size() as u64,
             reader: store.open_with_size(&path, size as usize).await.at(&path)?,
@@ -85,7 +85,8 @@ impl FileReader {
                 .then(|| std::fs::File::open(lance_io::local::to_local_path(&path)).ok())
                 .flatten(),
             tail: OnceCell::new(),
-            bytes_read,
+            bytes_read: context.bytes_read.clone(),
+            requests: Arc::clone(&context.requests),
         })
     }
 
@@ -142,6 +143,7 @@ impl FileReader {
         if let Some(bytes) = self.read_cached(range.start, len) {
             return Ok(bytes);
         }
+        let _turn = self.requests.acquire().await;
         let read = self
             .reader
             .get_range(range.start as usize..range.end as usize)
@@ -171,6 +173,14 @@ impl FileReader {
     }
 }
 
+/// The paths of an object store have no leading slash, which a local file's name needs.
+pub(super) fn display_path(store: &ObjectStore, path: &Path) -> String {
+    match store.has_direct_local_paths() {
+        true => lance_io::local::to_local_path(path),
+        false => path.to_string(),
+    }
+}
+
 pub(super) fn damaged_file(name: &str, what: impl Display) -> DataFusionError {
     exec_datafusion_err!("data file {name} is damaged: {what}")
 }
@@ -195,12 +205,5 @@ impl Fetched {
 
     pub(super) fn memory_size(&self) -> usize {
         self.0.iter().map(|(_, bytes)| bytes.len()).sum()
-    }
-}
-
-#[cfg(test)]
-impl Fetched {
-    pub(super) fn whole(bytes: Buffer) -> Self {
-        Self(vec![(0, bytes)])
     }
 }

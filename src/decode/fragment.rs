@@ -1,6 +1,7 @@
 //! Chooses a reader for each column of one fragment. A file is opened when first needed.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, UInt32Array, UInt64Array, new_empty_array, new_null_array};
@@ -160,6 +161,26 @@ impl FragmentReader {
         }
     }
 
+    /// Where in `span` the pages of vectors among `columns` begin. A batch that crosses no such row
+    /// uses the fetched bytes without a copy.
+    pub(crate) fn vector_page_starts(&self, columns: &[usize], span: Range<u32>) -> Vec<u32> {
+        let mut starts = Vec::new();
+        for column in columns
+            .iter()
+            .filter(|column| self.data_type(**column).is_nested())
+        {
+            if let Ok(OpenColumn {
+                source: Source::Pages(reader),
+                ..
+            }) = self.column(*column)
+            {
+                starts.extend(reader.page_starts().filter(|row| span.contains(row)));
+            }
+        }
+        starts.sort_unstable();
+        starts
+    }
+
     /// Whether our page reader decodes `column`, once that is open.
     pub(crate) fn reads_pages(&self, column: usize) -> bool {
         matches!(
@@ -301,12 +322,7 @@ impl FragmentReader {
         else {
             return internal_err!("{} is not in the fragment", file.path);
         };
-        let open = || async {
-            let bytes_read = self.context.bytes_read.clone();
-            FileReader::open(&self.context.dataset, file, bytes_read)
-                .await
-                .map(Arc::new)
-        };
+        let open = || async { FileReader::open(&self.context, file).await.map(Arc::new) };
         self.files[position].get_or_try_init(open).await.cloned()
     }
 }

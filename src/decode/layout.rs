@@ -118,7 +118,10 @@ impl PageSpec {
                     !has_value || constant.def_compression.is_none(),
                 )
             }
-            Layout::FullZipLayout(_) | Layout::BlobLayout(_) => return None,
+            Layout::FullZipLayout(zipped) => {
+                (&zipped.layers, u64::from(zipped.num_items) == page.length)
+            }
+            Layout::BlobLayout(_) => return None,
         };
         let items = [
             RepDefLayer::RepdefAllValidItem,

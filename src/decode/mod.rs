@@ -1,7 +1,7 @@
 //! Reads chosen rows of chosen columns of a fragment into Arrow arrays.
 //!
 //! Reading has two steps: `fetch` does the I/O, and `decode` then runs on the consuming thread, for
-//! the fetched rows or any subset. Flat columns of 2.1 and 2.2 files go through our page reader,
+//! the fetched rows or any subset. Flat columns and vectors of 2.1 and 2.2 files go through our page reader,
 //! which touches only the chunks that hold the rows and keeps dictionaries packed. Lance's reader
 //! takes everything else. Deleted rows are read like any other; leaving them out is up to the scan.
 
@@ -17,6 +17,8 @@ mod page;
 mod rows;
 mod strings;
 mod values;
+mod vectors;
+mod words;
 
 pub(crate) use context::{MetadataCache, ReadColumn, ReadContext};
 pub(crate) use fragment::{FragmentReader, Held};

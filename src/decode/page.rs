@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanBufferBuilder, UInt32Array, new_null_array};
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
-use arrow::compute::{max, take};
+use arrow::compute::{cast, max, take};
 use arrow::datatypes::{DataType, UInt32Type};
 use lance_encoding::format::pb21::page_layout::Layout;
 use lance_encoding::format::pb21::{ConstantLayout, MiniBlockLayout};
@@ -15,6 +15,7 @@ use super::file::{Damage, Fetched, damage};
 use super::layout::{PageSpec, integer};
 use super::rows::{Picks, Rows};
 use super::values::ValueSink;
+use super::vectors::Vectors;
 
 /// Chunk sizes are stored in units of this many bytes.
 const CHUNK_ALIGNMENT: u64 = 8;
@@ -56,6 +57,7 @@ enum Content {
         valid: Option<BooleanBuffer>,
     },
     Chunks(Chunks),
+    Vectors(Vectors),
 }
 
 #[derive(Debug)]
@@ -68,8 +70,18 @@ struct Chunks {
 }
 
 impl Page {
+    pub(super) fn supports(spec: &PageSpec, data_type: &DataType) -> bool {
+        match &spec.layout {
+            Layout::FullZipLayout(layout) => Vectors::new(spec, layout, data_type).is_some(),
+            _ => ValueSink::supports(data_type),
+        }
+    }
+
     /// The parts of the file that [`Self::new`] needs.
     pub(super) fn index_ranges(spec: &PageSpec) -> Vec<Range<u64>> {
+        if matches!(spec.layout, Layout::FullZipLayout(_)) {
+            return Vec::new();
+        }
         let mut ranges = spec.buffers.clone();
         if matches!(spec.layout, Layout::MiniBlockLayout(_)) && ranges.len() > 1 {
             // The values.
@@ -95,6 +107,11 @@ impl Page {
                 Content::Chunks(Chunks::new(spec, layout, buffer, data_type)?)
             }
             Layout::ConstantLayout(layout) => constant(spec, layout, buffer, data_type)?,
+            Layout::FullZipLayout(layout)
+                if let Some(vectors) = Vectors::new(spec, layout, data_type) =>
+            {
+                Content::Vectors(vectors)
+            }
             _ => return Err(damage("a page has an unknown layout")),
         };
         Ok(Self {
@@ -106,7 +123,7 @@ impl Page {
 
     pub(super) fn memory_size(&self) -> usize {
         512 + match &self.content {
-            Content::AllNull => 0,
+            Content::AllNull | Content::Vectors(_) => 0,
             Content::Constant { value, valid } => {
                 value.get_array_memory_size() + valid.as_ref().map_or(0, |valid| valid.len() / 8)
             }
@@ -122,9 +139,15 @@ impl Page {
 
     /// Adds the parts of the file that hold `rows`, which are all in this page.
     pub(super) fn add_ranges(&self, rows: &Rows, ranges: &mut Vec<Range<u64>>) {
-        if let Content::Chunks(chunks) = &self.content {
-            let touched = chunks.touched(Picks::of(rows, self.first_row));
-            ranges.extend(touched.map(|(chunk, _)| chunks.byte_range(chunk)));
+        let picks = Picks::of(rows, self.first_row);
+        match &self.content {
+            Content::Chunks(chunks) => ranges.extend(
+                chunks
+                    .touched(picks)
+                    .map(|(chunk, _)| chunks.byte_range(chunk)),
+            ),
+            Content::Vectors(vectors) => ranges.extend(vectors.ranges(&picks)),
+            Content::AllNull | Content::Constant { .. } => {}
         }
     }
 
@@ -144,6 +167,7 @@ impl Page {
                 })
             }
             Content::Chunks(chunks) => chunks.decode(picks, fetched, &self.data_type),
+            Content::Vectors(vectors) => vectors.decode(&picks, fetched).map(Decoded::Plain),
         }
     }
 }
@@ -156,10 +180,22 @@ fn constant(
     data_type: &DataType,
 ) -> Result<Content, Damage> {
     use lance_arrow::scalar::{decode_scalar_from_inline_value, decode_scalar_from_value_buffer};
+    // A value of variable width is two buffers. The length of the first tells how wide offsets are.
+    let stored_type = |bytes: &[u8]| match (data_type, integer::<4>(bytes, 4)) {
+        (DataType::Utf8View, 16) => &DataType::LargeUtf8,
+        (DataType::Utf8View, _) => &DataType::Utf8,
+        _ => data_type,
+    };
     let value = match (&layout.inline_value, spec.buffers.len()) {
         (None, 0 | 2) => return Ok(Content::AllNull),
         (Some(inline), 0 | 2) => decode_scalar_from_inline_value(data_type, inline)?,
-        (None, 1 | 3) => decode_scalar_from_value_buffer(data_type, &buffer(0)?)?,
+        (None, 1 | 3) => {
+            let bytes = buffer(0)?;
+            cast(
+                &decode_scalar_from_value_buffer(stored_type(&bytes), &bytes)?,
+                data_type,
+            )?
+        }
         _ => return Err(damage("a constant page has stray buffers")),
     };
     let levels = match spec.buffers.len() {

@@ -81,6 +81,13 @@ impl Rows {
         offsets.map(move |offset| self.slice(offset, len.max(1)))
     }
 
+    /// In pieces that end before each of `cuts`, which ascend, and then the rest.
+    pub(crate) fn cut_at(self, cuts: Vec<u32>) -> impl Iterator<Item = Self> {
+        let mut start = 0;
+        let ends = cuts.into_iter().chain([u32::MAX]);
+        ends.map(move |end| self.within(&(std::mem::replace(&mut start, end)..end)))
+    }
+
     /// How many rows come before `row`.
     pub(crate) fn rank(&self, row: u32) -> usize {
         match self {
@@ -156,6 +163,30 @@ impl<'a> Picks<'a> {
             Self::Picked { rows, first_row } => (0..0, *rows, *first_row),
         };
         run.chain(rows.iter().map(move |row| (row - first_row) as usize))
+    }
+
+    pub(super) fn runs(&self) -> Vec<Range<usize>> {
+        match self {
+            Self::Run(run) => vec![run.clone()],
+            Self::Picked { rows, first_row } => {
+                let runs = rows.chunk_by(|a, b| a + 1 == *b);
+                let starts = runs.map(|run| ((run[0] - first_row) as usize, run.len()));
+                starts.map(|(start, len)| start..start + len).collect()
+            }
+        }
+    }
+
+    /// Appends what `read` makes of each picked one of `values`.
+    pub(super) fn gather<S: Copy, T>(&self, values: &[S], out: &mut Vec<T>, read: impl Fn(S) -> T) {
+        match *self {
+            Self::Run(ref run) => out.extend(values[run.clone()].iter().map(|value| read(*value))),
+            Self::Picked { rows, first_row } => {
+                out.extend(
+                    rows.iter()
+                        .map(move |row| read(values[(row - first_row) as usize])),
+                );
+            }
+        }
     }
 
     /// Removes the positions before `part.end`, which are all in `part`, and returns them as

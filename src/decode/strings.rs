@@ -13,6 +13,15 @@ use super::rows::Picks;
 
 /// Short values are moved in one piece of this size, which needs no call to `memcpy`.
 const WORD: usize = 16;
+/// By length, the bytes of a value that is short enough to lie inside its view.
+const INLINE_MASKS: [u128; 13] = {
+    let (mut masks, mut len) = ([0; 13], 0);
+    while len < masks.len() {
+        masks[len] = (1 << (8 * len)) - 1;
+        len += 1;
+    }
+    masks
+};
 
 pub(super) struct StringSink {
     bytes: Vec<u8>,
@@ -143,7 +152,31 @@ fn bad_offsets() -> Damage {
     damage("a chunk's offsets are out of order")
 }
 
-/// The same strings as views into the same bytes.
+/// The same strings as views into the same bytes. `strings` has a spare word after its last value.
 fn views_of(strings: StringArray) -> StringViewArray {
-    StringViewArray::from(&strings)
+    let (offsets, bytes, nulls) = strings.into_parts();
+    let mut longest = 0;
+    let view = |(start, end): (&i32, &i32)| {
+        let (start, len) = (start.cast_unsigned(), (end - start).cast_unsigned());
+        let mut word = [0; WORD];
+        word.copy_from_slice(&bytes[start as usize..][..WORD]);
+        let word = u128::from_le_bytes(word);
+        longest = longest.max(len);
+        u128::from(len)
+            | match INLINE_MASKS.get(len as usize) {
+                Some(mask) => (word & mask) << 32,
+                None => u128::from(word as u32) << 32 | u128::from(start) << 96,
+            }
+    };
+    let views: Vec<_> = offsets.iter().zip(&offsets[1..]).map(view).collect();
+    // Arrow and DataFusion compare faster when an array has no buffer.
+    let buffers = Vec::from_iter((longest as usize >= INLINE_MASKS.len()).then_some(bytes));
+    // SAFETY: `strings` was a valid array, so each pair of offsets bounds valid UTF-8 in `bytes`.
+    // A view of up to 12 bytes holds its length and just those bytes, padded with zeros. A longer
+    // one holds its length, its first four bytes, buffer 0 and its start; `bytes` is then buffer 0.
+    // There is one view for each value, and so for each bit of `nulls`.
+    #[expect(unsafe_code)]
+    unsafe {
+        StringViewArray::new_unchecked(views.into(), buffers, nulls)
+    }
 }

@@ -12,12 +12,23 @@ use super::fsst::SymbolTable;
 use super::layout::integer;
 use super::rows::Picks;
 use super::strings::StringSink;
+use super::words::WordSink;
 
-/// The decompressed values of one chunk. There are at least as many as the chunk has rows.
+/// The values of one chunk. There are at least as many as the chunk has rows.
 pub(super) enum Values<'a> {
     Fixed {
         bits: u64,
         bytes: Buffer,
+    },
+    Packed {
+        bits: u64,
+        bytes: Buffer,
+    },
+    Runs {
+        bits: u64,
+        values: Buffer,
+        lengths: Buffer,
+        rows: usize,
     },
     /// The offsets have not been checked.
     Variable {
@@ -31,7 +42,9 @@ impl Values<'_> {
     /// Dictionary codes of any width, as 32-bit ones.
     pub(super) fn into_codes(self) -> Result<Self, Damage> {
         match self {
-            Self::Fixed { bits: 32, .. } => Ok(self),
+            Self::Fixed { bits: 32, .. }
+            | Self::Packed { bits: 32, .. }
+            | Self::Runs { bits: 32, .. } => Ok(self),
             Self::Fixed {
                 bits: bits @ (8 | 16 | 64),
                 bytes,
@@ -54,8 +67,8 @@ pub(super) enum ValueSink {
     Bits(BooleanBufferBuilder),
     W1(Vec<u8>),
     W2(Vec<u16>),
-    W4(Vec<u32>),
-    W8(Vec<u64>),
+    W4(WordSink<u32, 4>),
+    W8(WordSink<u64, 8>),
     W16(Vec<i128>),
     W32(Vec<i256>),
     Strings(StringSink),
@@ -77,8 +90,8 @@ impl ValueSink {
             (Interval(_), _) => return Err(damage("Lance stores no intervals")),
             (_, Some(1)) => Self::W1(Vec::with_capacity(rows)),
             (_, Some(2)) => Self::W2(Vec::with_capacity(rows)),
-            (_, Some(4)) => Self::W4(Vec::with_capacity(rows)),
-            (_, Some(8)) => Self::W8(Vec::with_capacity(rows)),
+            (_, Some(4)) => Self::W4(WordSink::new(rows)),
+            (_, Some(8)) => Self::W8(WordSink::new(rows)),
             (_, Some(16)) => Self::W16(Vec::with_capacity(rows)),
             (_, Some(32)) => Self::W32(Vec::with_capacity(rows)),
             _ => return Err(damage("a column's type is not flat")),
@@ -86,29 +99,49 @@ impl ValueSink {
     }
 
     pub(super) fn append(&mut self, values: &Values<'_>, picks: &Picks<'_>) -> Result<(), Damage> {
-        use Values::{Fixed, Variable};
+        use Values::{Fixed, Packed, Runs, Variable};
         match (self, values) {
             (Self::Bits(out), Fixed { bits: 1, bytes }) => match picks {
                 Picks::Run(run) => out.append_packed_range(run.clone(), bytes),
                 Picks::Picked { .. } => picks.iter().for_each(|at| out.append(get_bit(bytes, at))),
             },
             (Self::W1(out), Fixed { bits: 8, bytes }) => {
-                gather(out, bytes, picks, u8::from_le_bytes)
+                picks.gather(bytes.as_chunks().0, out, u8::from_le_bytes)
             }
             (Self::W2(out), Fixed { bits: 16, bytes }) => {
-                gather(out, bytes, picks, u16::from_le_bytes)
+                picks.gather(bytes.as_chunks().0, out, u16::from_le_bytes)
             }
             (Self::W4(out), Fixed { bits: 32, bytes }) => {
-                gather(out, bytes, picks, u32::from_le_bytes)
+                picks.gather(bytes.as_chunks().0, &mut out.values, u32::from_le_bytes)
             }
             (Self::W8(out), Fixed { bits: 64, bytes }) => {
-                gather(out, bytes, picks, u64::from_le_bytes)
+                picks.gather(bytes.as_chunks().0, &mut out.values, u64::from_le_bytes)
             }
+            (Self::W4(out), Packed { bits: 32, bytes }) => out.append_packed(bytes, picks)?,
+            (Self::W8(out), Packed { bits: 64, bytes }) => out.append_packed(bytes, picks)?,
+            (
+                Self::W4(out),
+                Runs {
+                    bits: 32,
+                    values,
+                    lengths,
+                    rows,
+                },
+            ) => out.append_runs(values, lengths, *rows, picks)?,
+            (
+                Self::W8(out),
+                Runs {
+                    bits: 64,
+                    values,
+                    lengths,
+                    rows,
+                },
+            ) => out.append_runs(values, lengths, *rows, picks)?,
             (Self::W16(out), Fixed { bits: 128, bytes }) => {
-                gather(out, bytes, picks, i128::from_le_bytes)
+                picks.gather(bytes.as_chunks().0, out, i128::from_le_bytes)
             }
             (Self::W32(out), Fixed { bits: 256, bytes }) => {
-                gather(out, bytes, picks, i256::from_le_bytes)
+                picks.gather(bytes.as_chunks().0, out, i256::from_le_bytes)
             }
             (
                 Self::Strings(out),
@@ -134,29 +167,11 @@ impl ValueSink {
             Self::Bits(mut bits) => Ok(Arc::new(BooleanArray::new(bits.finish(), nulls))),
             Self::W1(values) => primitives(values, data_type, nulls),
             Self::W2(values) => primitives(values, data_type, nulls),
-            Self::W4(values) => primitives(values, data_type, nulls),
-            Self::W8(values) => primitives(values, data_type, nulls),
+            Self::W4(sink) => primitives(sink.values, data_type, nulls),
+            Self::W8(sink) => primitives(sink.values, data_type, nulls),
             Self::W16(values) => primitives(values, data_type, nulls),
             Self::W32(values) => primitives(values, data_type, nulls),
             Self::Strings(strings) => strings.finish(data_type, nulls),
-        }
-    }
-}
-
-fn gather<T, const N: usize>(
-    out: &mut Vec<T>,
-    bytes: &[u8],
-    picks: &Picks<'_>,
-    read: impl Fn([u8; N]) -> T,
-) {
-    let (values, _) = bytes.as_chunks::<N>();
-    match picks {
-        Picks::Run(run) => out.extend(values[run.clone()].iter().map(|value| read(*value))),
-        Picks::Picked { rows, first_row } => {
-            out.extend(
-                rows.iter()
-                    .map(|row| read(values[(row - first_row) as usize])),
-            );
         }
     }
 }

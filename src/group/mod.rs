@@ -34,7 +34,7 @@ pub trait DataFrameExt: sealed::Sealed {
     /// kept in storage. Without `params`, the dataset must not exist yet.
     fn write_lance<'a>(
         self,
-        destination: impl Into<WriteDestination<'a>>,
+        destination: impl Into<write::Destination<'a>>,
         params: Option<WriteParams>,
     ) -> BoxFuture<'a, Result<Dataset>>;
 }
@@ -54,10 +54,10 @@ impl DataFrameExt for DataFrame {
 
     fn write_lance<'a>(
         self,
-        destination: impl Into<WriteDestination<'a>>,
+        destination: impl Into<write::Destination<'a>>,
         params: Option<WriteParams>,
     ) -> BoxFuture<'a, Result<Dataset>> {
-        write_frame(self, destination.into(), params)
+        write_frame(self, destination.into().0, params)
     }
 }
 

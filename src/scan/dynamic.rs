@@ -11,18 +11,16 @@
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
-use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{ScalarValue, internal_datafusion_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{
-    BinaryExpr, CaseExpr, Column, DynamicFilterPhysicalExpr, InListExpr, IsNullExpr, Literal, lit,
+    BinaryExpr, CaseExpr, Column, DynamicFilterPhysicalExpr, IsNullExpr, Literal, lit,
 };
 use datafusion::physical_expr::{PhysicalExpr, conjunction, split_conjunction};
-use datafusion::physical_plan::joins::HashTableLookupExpr;
 
 use super::spec::{columns_of, replace_columns};
-use super::step::cannot_fail;
+use super::step::{cannot_fail, is_membership, tests_membership};
 
 type Expr = Arc<dyn PhysicalExpr>;
 
@@ -95,7 +93,8 @@ impl DynamicFilter {
         let is_usable = match self.origin {
             Origin::TopK => true,
             Origin::Join => !has_floats,
-            Origin::Parent => !has_floats && is_from_join(&expr),
+            // Only joins test for membership.
+            Origin::Parent => !has_floats && tests_membership(&expr),
             // An aggregate that has seen only NULLs so far leaves its condition out.
             Origin::Aggregate => !has_floats && alternatives(&expr) == self.expr.children().len(),
             Origin::Unknown => false,
@@ -143,15 +142,6 @@ impl DynamicFilter {
 fn is_literal(expr: &Expr, value: bool) -> bool {
     expr.downcast_ref::<Literal>()
         .is_some_and(|literal| *literal.value() == ScalarValue::from(value))
-}
-
-fn is_membership(expr: &Expr) -> bool {
-    expr.is::<InListExpr>() || expr.is::<HashTableLookupExpr>()
-}
-
-/// Only joins test for membership.
-fn is_from_join(expr: &Expr) -> bool {
-    matches!(expr.exists(|node| Ok(is_membership(node))), Ok(true))
 }
 
 fn alternatives(expr: &Expr) -> usize {

@@ -16,7 +16,7 @@ use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, Sched
 use datafusion::physical_plan::filter_pushdown::{
     ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation,
 };
-use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricsSet};
+use datafusion::physical_plan::metrics::{BaselineMetrics, MetricsSet};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
@@ -28,7 +28,7 @@ use lance::Dataset;
 
 use super::access::AccessPlan;
 use super::dynamic::{DynamicFilter, Origin};
-use super::metrics::ScanMetrics;
+use super::metrics::{AllMetrics, ScanMetrics};
 use super::plan::ScanPlan;
 use super::stream::Work;
 use super::vetting::SoundFilters;
@@ -43,12 +43,14 @@ pub(crate) struct LanceScanExec {
     stays_whole: bool,
     /// The first key of a sort directly above, as a column of the plan.
     sorted_by: Option<(usize, SortOptions)>,
+    /// Where the orders that it reports put NULLs, if either is true.
+    nulls_first: Option<bool>,
     dynamic: Vec<DynamicFilter>,
     is_never_cast: bool,
     properties: Arc<PlanProperties>,
     statistics: OnceLock<Arc<Statistics>>,
     witness: Arc<Witness>,
-    metrics: ExecutionPlanMetricsSet,
+    metrics: AllMetrics,
 }
 
 impl LanceScanExec {
@@ -62,15 +64,23 @@ impl LanceScanExec {
             config.execution.target_partitions
         };
         let shares = plan.access.split(partitions.max(1));
+        // A merge join wants NULLs first.
+        let nulls_first = (!config.optimizer.prefer_hash_join).then_some(true);
         Self {
             stays_whole,
-            ..Self::with_shares(plan, shares)
+            ..Self::from_parts(plan, shares, nulls_first)
         }
     }
 
+    #[cfg(feature = "ballista")]
     pub(crate) fn with_shares(plan: ScanPlan, shares: Vec<AccessPlan>) -> Self {
+        Self::from_parts(plan, shares, None)
+    }
+
+    fn from_parts(plan: ScanPlan, shares: Vec<AccessPlan>, nulls_first: Option<bool>) -> Self {
         Self {
-            properties: properties(&plan, shares.len(), true),
+            properties: properties(&plan, shares.len(), ordering::orderings(&plan, nulls_first)),
+            nulls_first,
             witness: Arc::new(Witness::new(shares.len())),
             plan: Arc::new(plan),
             shares: shares.into_iter().map(Arc::new).collect(),
@@ -79,7 +89,7 @@ impl LanceScanExec {
             dynamic: Vec::new(),
             is_never_cast: false,
             statistics: OnceLock::new(),
-            metrics: ExecutionPlanMetricsSet::new(),
+            metrics: AllMetrics::default(),
         }
     }
 
@@ -141,17 +151,20 @@ impl LanceScanExec {
 
     fn with_new_properties(mut self) -> Self {
         // Under a sort, a top-k may have the rows read in another order.
-        self.properties = properties(&self.plan, self.shares.len(), self.sorted_by.is_none());
+        let orderings = match self.sorted_by {
+            None => ordering::orderings(&self.plan, self.nulls_first),
+            Some(_) => Vec::new(),
+        };
+        self.properties = properties(&self.plan, self.shares.len(), orderings);
         self
     }
 }
 
-fn properties(plan: &ScanPlan, partitions: usize, keeps_order: bool) -> Arc<PlanProperties> {
-    let orderings = if keeps_order {
-        ordering::orderings(plan)
-    } else {
-        Vec::new()
-    };
+fn properties(
+    plan: &ScanPlan,
+    partitions: usize,
+    orderings: Vec<Vec<PhysicalSortExpr>>,
+) -> Arc<PlanProperties> {
     let properties = PlanProperties::new(
         EquivalenceProperties::new_with_orderings(Arc::clone(&plan.spec.schema), orderings),
         Partitioning::UnknownPartitioning(partitions),
@@ -196,7 +209,7 @@ impl ExecutionPlan for LanceScanExec {
 
     /// The operators above make new dynamic filters, and the old ones describe the last run.
     fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
-        let metrics = ExecutionPlanMetricsSet::new();
+        let metrics = AllMetrics::default();
         Ok(Arc::new(Self {
             dynamic: Vec::new(),
             metrics,
@@ -230,7 +243,7 @@ impl ExecutionPlan for LanceScanExec {
         })
     }
 
-    /// The sort stays. Knowing of it tells a top-k's dynamic filter from an aggregate's.
+    /// Where the sort stays, knowing of it tells a top-k's dynamic filter from an aggregate's.
     fn try_pushdown_sort(
         &self,
         order: &[PhysicalSortExpr],
@@ -238,28 +251,36 @@ impl ExecutionPlan for LanceScanExec {
         let first = order
             .first()
             .filter(|_| self.plan.spec.limit.is_none() && !self.stays_whole);
-        let sorted_by = first.and_then(|key| {
-            Some((
-                *self
-                    .plan
-                    .spec
-                    .output
-                    .get(key.expr.downcast_ref::<Column>()?.index())?,
-                key.options,
-            ))
+        let column = first.and_then(|key| {
+            self.plan
+                .spec
+                .output
+                .get(key.expr.downcast_ref::<Column>()?.index())
         });
-        Ok(match sorted_by {
-            Some(_) => {
-                let inner = Arc::new(
-                    Self {
-                        sorted_by,
-                        ..self.clone()
-                    }
-                    .with_new_properties(),
-                );
-                SortOrderPushdownResult::Inexact { inner }
-            }
-            None => SortOrderPushdownResult::Unsupported,
+        let Some((key, column)) = first.zip(column) else {
+            return Ok(SortOrderPushdownResult::Unsupported);
+        };
+        let in_order = Self {
+            nulls_first: Some(key.options.nulls_first),
+            ..self.clone()
+        }
+        .with_new_properties();
+        if in_order
+            .properties
+            .equivalence_properties()
+            .ordering_satisfy(order.to_vec())?
+        {
+            return Ok(SortOrderPushdownResult::Exact {
+                inner: Arc::new(in_order),
+            });
+        }
+        let inner = Self {
+            sorted_by: Some((*column, key.options)),
+            ..self.clone()
+        }
+        .with_new_properties();
+        Ok(SortOrderPushdownResult::Inexact {
+            inner: Arc::new(inner),
         })
     }
 
@@ -309,7 +330,7 @@ impl ExecutionPlan for LanceScanExec {
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
-        Some(self.metrics.clone_inner())
+        Some(self.metrics.set.clone_inner())
     }
 
     fn execute(
@@ -337,7 +358,7 @@ impl ExecutionPlan for LanceScanExec {
             true => Arc::clone(&self.witness).run(partition, work, task),
             false => work.run(task),
         };
-        let baseline = BaselineMetrics::new(&self.metrics, partition);
+        let baseline = BaselineMetrics::new(&self.metrics.set, partition);
         let measured = stream::poll_fn(move |context| {
             let _timer = baseline.elapsed_compute().timer();
             baseline.record_poll(batches.poll_next_unpin(context))

@@ -1,12 +1,27 @@
 //! What a scan read and what it skipped. Each kind of skipping shows in `EXPLAIN ANALYZE`.
 
+use std::sync::Arc;
+
 use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet, MetricBuilder};
+use parking_lot::Mutex;
+use roaring::RoaringTreemap;
 
 use super::plan::ScanPlan;
 use crate::stats::ZONE_ROWS;
 
+/// Stands for a fragment as a whole among the zones that have been counted.
+pub(super) const WHOLE_FRAGMENT: u32 = u32::MAX;
+
+/// The metrics of all of a scan's partitions.
+#[derive(Debug, Clone, Default)]
+pub(super) struct AllMetrics {
+    pub(super) set: ExecutionPlanMetricsSet,
+    counted: Arc<Mutex<RoaringTreemap>>,
+}
+
 #[derive(Debug, Clone)]
 pub(super) struct ScanMetrics {
+    counted: Arc<Mutex<RoaringTreemap>>,
     pub(super) fragments_read: Count,
     pub(super) zones_read: Count,
     /// Rows of the zones read, deleted ones included, before filtering.
@@ -26,9 +41,10 @@ pub(super) struct ScanMetrics {
 }
 
 impl ScanMetrics {
-    pub(super) fn new(metrics: &ExecutionPlanMetricsSet, partition: usize) -> Self {
-        let counter = |name: &'static str| MetricBuilder::new(metrics).counter(name, partition);
+    pub(super) fn new(all: &AllMetrics, partition: usize) -> Self {
+        let counter = |name: &'static str| MetricBuilder::new(&all.set).counter(name, partition);
         Self {
+            counted: Arc::clone(&all.counted),
             fragments_read: counter("fragments_read"),
             zones_read: counter("zones_read"),
             rows_read: counter("rows_read"),
@@ -41,6 +57,15 @@ impl ScanMetrics {
             rows_skipped: counter("rows_skipped"),
             bytes_skipped: counter("bytes_skipped"),
         }
+    }
+
+    /// How many of `zones` no partition has counted yet. Two may share a fragment, or a zone.
+    pub(super) fn count_once(&self, position: usize, zones: &[u32]) -> usize {
+        let mut counted = self.counted.lock();
+        let keys = zones
+            .iter()
+            .map(|zone| (position as u64) << 32 | u64::from(*zone));
+        keys.filter(|key| counted.insert(*key)).count()
     }
 
     pub(super) fn add_skipped(&self, plan: &ScanPlan, position: usize, zones: usize, rows: u64) {

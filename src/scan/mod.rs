@@ -20,6 +20,7 @@ mod spec;
 mod statistics;
 mod step;
 mod stream;
+mod tabulated;
 mod tasks;
 mod vetting;
 mod witness;

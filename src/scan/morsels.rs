@@ -14,7 +14,7 @@ use tokio::sync::OnceCell;
 
 use super::access::{AccessPlan, FragmentRanges};
 use super::filter::{Measured, RowFilter};
-use super::metrics::ScanMetrics;
+use super::metrics::{ScanMetrics, WHOLE_FRAGMENT};
 use super::plan::ScanPlan;
 use crate::decode::{FragmentReader, ReadContext, Rows};
 use crate::stats::{Predicate, Zone, zone_rows};
@@ -146,11 +146,12 @@ impl Morsels {
                 .dynamic_predicates()
                 .all(|predicate| outcomes(predicate, zone).may_be_true);
             if !may_match {
-                metrics.zones_skipped_at_runtime.add(1);
+                let count = metrics.count_once(position, &[*zone]);
+                metrics.zones_skipped_at_runtime.add(count);
                 metrics.add_skipped(
                     plan,
                     position,
-                    1,
+                    count,
                     ranges_in(zone).map(|range| range.len() as u64).sum(),
                 );
             }
@@ -165,13 +166,16 @@ impl Morsels {
                 .iter()
                 .all(|zone| outcomes(predicate, zone).is_always_true())
         };
+        let count = metrics.count_once(position, &zones);
         if !plan.spec.filters.is_empty() && self.filter.fixed_predicates().all(is_settled) {
-            metrics.zones_matched_whole.add(zones.len());
+            metrics.zones_matched_whole.add(count);
         }
-        metrics.zones_read.add(zones.len());
+        metrics.zones_read.add(count);
         metrics.rows_read.add(rows.len());
         let fragment = current.open.get_or_insert_with(|| {
-            metrics.fragments_read.add(1);
+            metrics
+                .fragments_read
+                .add(metrics.count_once(position, &[WHOLE_FRAGMENT]));
             let reader = FragmentReader::new(
                 Arc::clone(&self.context),
                 position,

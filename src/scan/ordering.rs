@@ -18,19 +18,20 @@ const MOST_ORDERS: usize = 16;
 /// Positions in the scan's output, with their directions.
 type Order = Vec<(usize, SortOptions)>;
 
-pub(super) fn orderings(plan: &ScanPlan) -> Vec<Vec<PhysicalSortExpr>> {
+/// A column without NULLs is sorted wherever they would go, but DataFusion heeds only one order
+/// for each column. `nulls_first` picks it; the default is SQL's, where NULL is the greatest.
+pub(super) fn orderings(plan: &ScanPlan, nulls_first: Option<bool>) -> Vec<Vec<PhysicalSortExpr>> {
     let outputs = 0..plan.spec.output.len();
     let declared = outputs
         .clone()
         .filter_map(|output| declared_order(plan, output));
-    let found = outputs.flat_map(|output| {
-        let directions = [(false, false), (false, true), (true, true), (true, false)];
-        let directions =
-            directions.map(|(descending, nulls_first)| SortOptions::new(descending, nulls_first));
-        let sorted = directions
-            .into_iter()
-            .filter(move |options| is_sorted(plan, output, *options));
-        sorted.map(move |options| vec![(output, options)])
+    let found = outputs.filter_map(|output| {
+        let mut directions = [false, true].into_iter().flat_map(|descending| {
+            let preferred = nulls_first.unwrap_or(descending);
+            [preferred, !preferred].map(|nulls_first| SortOptions::new(descending, nulls_first))
+        });
+        let options = directions.find(|options| is_sorted(plan, output, *options))?;
+        Some(vec![(output, options)])
     });
     let sort_expr = |(output, options): (usize, SortOptions)| {
         PhysicalSortExpr::new(

@@ -98,7 +98,11 @@ fn bounds(summary: &Zone, data_type: &DataType) -> Option<(ScalarValue, ScalarVa
         Ok(ScalarValue::Float64(Some(value))) => value.is_finite(),
         _ => false,
     };
-    let is_plain = !matches!(data_type, DataType::Dictionary(..));
+    // Counting the values between bounds overflows if they span all 64-bit integers, as those of a
+    // UNION could with just one of these.
+    let is_extreme =
+        extremes.min == Bound::Int(i64::MIN.into()) || extremes.max == Bound::Int(u64::MAX.into());
+    let is_plain = !is_extreme && !matches!(data_type, DataType::Dictionary(..));
     (is_plain && (!data_type.is_floating() || (is_finite(&min) && is_finite(&max)))).then_some((
         min,
         max,

@@ -21,6 +21,7 @@ use datafusion::physical_plan::joins::{HashExpr, HashTableLookupExpr};
 use parking_lot::Mutex;
 
 use super::spec::{columns_of, replace_columns};
+use super::tabulated::Tabulated;
 use crate::decode::{Decoded, FragmentReader, Held, Rows};
 use crate::stats::Predicate;
 
@@ -47,6 +48,7 @@ pub(super) struct Step {
     expr: Arc<dyn PhysicalExpr>,
     schema: SchemaRef,
     last_dictionary: Mutex<Option<Arc<Verdicts>>>,
+    tabulated: Option<Mutex<Tabulated>>,
 }
 
 /// Which entries of a dictionary pass, and whether NULL does.
@@ -75,7 +77,12 @@ impl Step {
                 position,
             )))
         })?;
+        let is_integer = schema
+            .fields()
+            .iter()
+            .all(|field| Tabulated::supports(field.data_type()));
         Ok(Self {
+            tabulated: (is_integer && tests_membership(expr)).then(Mutex::default),
             role,
             columns,
             predicate: Predicate::of(expr, read_schema),
@@ -106,6 +113,8 @@ impl Step {
                 && let Some(verdicts) = self.verdicts(dictionary, codes.len())?
             {
                 emit(&verdicts.look_up(codes));
+            } else if let Some(mut table) = self.tabulated.as_ref().and_then(Mutex::try_lock) {
+                emit(&table.passes(page.into_array()?, |values| self.values_pass(values))?);
             } else {
                 emit(&self.values_pass(page.into_array()?)?);
             }
@@ -167,6 +176,14 @@ impl Verdicts {
             None => passes,
         }
     }
+}
+
+pub(super) fn is_membership(expr: &Arc<dyn PhysicalExpr>) -> bool {
+    expr.is::<InListExpr>() || expr.is::<HashTableLookupExpr>()
+}
+
+pub(super) fn tests_membership(expr: &Arc<dyn PhysicalExpr>) -> bool {
+    matches!(expr.exists(|node| Ok(is_membership(node))), Ok(true))
 }
 
 /// Whether `expr` gives a result, and always the same one, whatever values it is shown.

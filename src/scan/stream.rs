@@ -245,12 +245,22 @@ impl Reader {
         if slice_rows > self.batch_rows {
             slice_rows -= slice_rows % self.batch_rows;
         }
-        let slices = wanted.pieces(slice_rows).map(|fetched_rows| Slice {
-            fragment: Arc::clone(&fragment),
-            rows: rows.within(&fetched_rows.span()),
-            fetched_rows,
-            held: held.clone(),
-        });
+        // Scattered rows are copied in any case.
+        let cuts = match &wanted {
+            Rows::Run(run) => fragment
+                .reader
+                .vector_page_starts(&self.plan.spec.output, run.clone()),
+            Rows::Picked(_) => Vec::new(),
+        };
+        let parts = wanted.cut_at(cuts);
+        let slices = parts
+            .flat_map(|part| part.pieces(slice_rows))
+            .map(|fetched_rows| Slice {
+                fragment: Arc::clone(&fragment),
+                rows: rows.within(&fetched_rows.span()),
+                fetched_rows,
+                held: held.clone(),
+            });
         Ok(slices.collect())
     }
 

@@ -23,7 +23,6 @@ pub(crate) use bound::Bound;
 pub(crate) use cache::{FragmentStats, StatsCache};
 pub(crate) use collect::{FileStats, StatsCollector};
 pub(crate) use column::{Bucket, ColumnStats};
-pub(crate) use order::SortKey;
 pub(crate) use predicate::{Facts, Outcomes, Predicate};
 pub(crate) use store::{record, retain, retain_in};
 pub(crate) use zone::{ZONE_ROWS, Zone, zone_rows, zones_of};

@@ -344,3 +344,17 @@ async fn bounds_are_not_cast() {
         assert_eq!(rows(&ctx, sql).await, ["10 9"]);
     }
 }
+
+#[tokio::test]
+async fn extreme_keys_can_be_joined() {
+    let (_stored, ctx) = single("n", Int64Array::from(vec![i64::MIN, i64::MAX, i64::MAX])).await;
+    assert_eq!(
+        rows(&ctx, "SELECT count(*) FROM t a JOIN t b USING (n)").await,
+        ["5"]
+    );
+    let (_stored, ctx) = single("n", UInt64Array::from(vec![0, u64::MAX, u64::MAX])).await;
+    assert_eq!(
+        rows(&ctx, "SELECT count(*) FROM t a JOIN t b USING (n)").await,
+        ["5"]
+    );
+}

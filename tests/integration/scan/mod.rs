@@ -127,6 +127,11 @@ fn session() -> SessionContext {
     SessionContext::new_with_config(config.with_option_extension(LanceOptions::default()))
 }
 
+async fn with_one_partition(ctx: SessionContext) -> SessionContext {
+    run(&ctx, "SET datafusion.execution.target_partitions = 1").await;
+    ctx
+}
+
 fn session_with(provider: LanceTableProvider) -> SessionContext {
     let ctx = session();
     ctx.register_table("t", Arc::new(provider)).unwrap();

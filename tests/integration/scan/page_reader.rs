@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use arrow::array::{AsArray, BooleanArray, RecordBatch};
+use arrow::array::{AsArray, BooleanArray, FixedSizeListArray, Float32Array, RecordBatch};
 use arrow::compute::{cast, concat_batches, filter};
 use arrow::datatypes::{Field, Int64Type, Schema};
 use lance_file::version::LanceFileVersion;
@@ -114,4 +114,37 @@ async fn a_batch_may_span_pages() {
     let found = run(&ctx, "SELECT s FROM t WHERE id BETWEEN 44998 AND 45001").await;
     assert_eq!(found.rows, (44_998..45_002).map(text).collect::<Vec<_>>());
     assert_eq!(found.metric("values_from_page_reader"), 4);
+}
+
+#[tokio::test]
+async fn wide_vectors_decode_as_in_lance() {
+    let item = Arc::new(Field::new(
+        "item",
+        arrow::datatypes::DataType::Float32,
+        true,
+    ));
+    for (null_vectors, null_items) in [(false, false), (true, false), (true, true)] {
+        let floats = (0..30_000).map(|at| (!null_items || at % 77 > 0).then_some(at as f32));
+        let nulls = null_vectors.then(|| (0..300).map(|row| row % 3 > 0).collect());
+        let floats = Arc::new(floats.collect::<Float32Array>());
+        let vectors = FixedSizeListArray::new(Arc::clone(&item), 100, floats, nulls);
+        let stored = Stored::new(batch([("id", longs(0..300)), ("c", Arc::new(vectors))])).await;
+        let expected = stored.dataset.scan().try_into_batch().await.unwrap();
+        let ctx = with_one_partition(stored.plain().await).await;
+        for run_rows in [50, 2] {
+            let sql = format!("SELECT c FROM t WHERE id % 50 < {run_rows}");
+            let ours = ctx.sql(&sql).await.unwrap().collect().await.unwrap();
+            let ours = concat_batches(ours[0].schema_ref(), &ours).unwrap();
+            let wanted: BooleanArray = (0..300).map(|id| Some(id % 50 < run_rows)).collect();
+            assert!(
+                ours.column(0) == &filter(&expected["c"], &wanted).unwrap(),
+                "{sql}"
+            );
+            let from_page_reader = run(&ctx, &sql).await.metric("values_from_page_reader");
+            assert_eq!(
+                from_page_reader,
+                if null_items { 0 } else { ours.num_rows() }
+            );
+        }
+    }
 }

@@ -10,7 +10,7 @@ use rand::Rng;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 
-pub fn flat_types() -> Vec<DataType> {
+pub(super) fn flat_types() -> Vec<DataType> {
     use DataType::*;
     vec![
         Boolean,
@@ -41,7 +41,7 @@ pub fn flat_types() -> Vec<DataType> {
     ]
 }
 
-pub fn other_types() -> Vec<DataType> {
+pub(super) fn other_types() -> Vec<DataType> {
     use DataType::*;
     vec![
         FixedSizeBinary(8),
@@ -53,7 +53,12 @@ pub fn other_types() -> Vec<DataType> {
 }
 
 /// `longest` limits strings.
-pub fn column(random: &mut StdRng, data_type: &DataType, rows: usize, longest: usize) -> ArrayRef {
+pub(super) fn column(
+    random: &mut StdRng,
+    data_type: &DataType,
+    rows: usize,
+    longest: usize,
+) -> ArrayRef {
     match data_type {
         DataType::Struct(fields) => {
             let children = fields

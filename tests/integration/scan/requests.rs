@@ -48,7 +48,8 @@ async fn planning_takes_few_requests_however_many_commits_there_were() {
 async fn a_wide_table_costs_only_the_columns_named() {
     let columns = (0..2000).map(|column| (format!("c{column}"), longs([column, column + 1])));
     let stored = Stored::new(RecordBatch::try_from_iter(columns).unwrap()).await;
-    let found = run(&stored.plain().await, "SELECT c7 FROM t WHERE c1000 > 1000").await;
+    let ctx = with_one_partition(stored.plain().await).await;
+    let found = run(&ctx, "SELECT c7 FROM t WHERE c1000 > 1000").await;
     assert_eq!(found.rows, ["8"]);
     let size = std::fs::metadata(stored.data_file(0)).unwrap().len() as usize;
     assert!(
@@ -63,6 +64,7 @@ async fn reading_ahead_keeps_order_and_ends_with_the_query() {
     use futures::TryStreamExt;
     let stored = Stored::in_fragments(counting(2000), 10).await;
     let (ctx, store) = through_store(&stored).await;
+    let ctx = with_one_partition(ctx).await;
     let expected: Vec<_> = (0..2000).step_by(7).map(|k| k.to_string()).collect();
     assert_eq!(
         rows(&ctx, "SELECT k FROM t WHERE k % 7 = 0").await,

@@ -168,6 +168,9 @@ async fn aggregates_come_from_metadata_when_it_is_exact() {
         assert!(!found.explained().contains("LanceScanExec"), "{sql}");
     }
 
+    let one_zone = "SELECT count(*) FROM t WHERE k >= 100 AND k < 8192";
+    // The first read also fetches the file's metadata.
+    run(&ctx, one_zone).await;
     let partly = run(&ctx, "SELECT count(*) FROM t WHERE k >= 100").await;
     assert_eq!(
         (
@@ -176,8 +179,8 @@ async fn aggregates_come_from_metadata_when_it_is_exact() {
         ),
         ("24476", 2)
     );
-    let one_zone = run(&ctx, "SELECT count(*) FROM t WHERE k >= 100 AND k < 8192").await;
-    assert!(partly.metric("bytes_read") <= one_zone.metric("bytes_read") + (16 << 10));
+    let one_zone = run(&ctx, one_zone).await;
+    assert!(partly.metric("bytes_read") <= one_zone.metric("bytes_read"));
 
     stored.dataset.delete("k = 0 OR k = 24575").await.unwrap();
     assert_eq!(rows(&ctx, all).await, ["24574 12287 2 24574"]);
@@ -196,6 +199,7 @@ async fn a_limit_opens_only_the_fragments_it_needs() {
     let found = run(&ctx, "SELECT k FROM t LIMIT 3").await;
     assert_eq!(found.rows, ["0", "1", "2"]);
     assert!(found.explained().contains("fragments=3/300"));
+    let ctx = with_one_partition(ctx).await;
     let found = run(&ctx, "SELECT k FROM t WHERE k % 5 = 4 LIMIT 2").await;
     assert_eq!((found.rows.len(), found.metric("fragments_read")), (2, 10));
 }
@@ -357,7 +361,12 @@ async fn a_table_stored_in_order_needs_no_sort() {
     let sorts = async |sql| run(&ctx, sql).await.explained().contains("SortExec");
     assert!(!sorts("SELECT k FROM t ORDER BY k").await);
     assert!(!sorts("SELECT count(*) FROM t a JOIN t b USING (k)").await);
+    assert!(!sorts("SELECT k FROM t ORDER BY k NULLS FIRST").await);
     assert!(sorts("SELECT k FROM t ORDER BY v").await);
+    assert_eq!(
+        rows(&ctx, "SELECT k FROM t ORDER BY k LIMIT 2 OFFSET 20000").await,
+        ["20000", "20001"]
+    );
     stored.append(counting(2)).await;
     let _stored = stored.analyzed().await;
     assert!(sorts("SELECT k FROM t ORDER BY k").await);
