@@ -21,6 +21,7 @@ use datafusion::sql::sqlparser::parser::Parser;
 use super::rewrite::{column_of, lance_provider, system_columns, with_addresses};
 use super::sink::{ADDS_ROW, Effects, Sink};
 use super::statement::{assigned_columns, column_names, plan_with_datafusion};
+use super::subqueries::as_columns;
 use crate::LanceTableProvider;
 
 const IN_SOURCE: &str = "change.in_source";
@@ -243,6 +244,11 @@ impl Planner<'_> {
         };
         let source = with_column(self.source.clone(), lit(true).alias(IN_SOURCE))?.build()?;
         let joined = LogicalPlanBuilder::from(target.clone()).join_on(source, join_type, on)?;
+        let (mut joined, mut conditions) = (joined.build()?, vec![]);
+        for clause in clauses {
+            let condition = clause.condition.clone().unwrap_or(lit(true));
+            conditions.push(as_columns(condition, &mut joined)?);
+        }
 
         // Nested, so that a condition is evaluated only for the rows that its clause is about.
         let first_of = |side| {
@@ -250,8 +256,7 @@ impl Planner<'_> {
                 .iter()
                 .zip(0_u32..)
                 .filter(|(clause, _)| clause.side == side);
-            let arms =
-                numbered.map(|(clause, n)| (clause.condition.clone().unwrap_or(lit(true)), lit(n)));
+            let arms = numbered.map(|(_, n)| (conditions[n as usize].clone(), lit(n)));
             case(None, arms.collect(), lit(ScalarValue::UInt32(None)))
         };
         let sides = vec![
@@ -259,7 +264,7 @@ impl Planner<'_> {
             (in_target, first_of(Side::TargetOnly)),
         ];
         let chosen = with_column(
-            joined.build()?,
+            joined,
             case(None, sides, first_of(Side::SourceOnly)).alias(CLAUSE),
         )?;
         let number = Expr::Column(Column::new_unqualified(CLAUSE));
@@ -322,7 +327,7 @@ fn with_column(plan: LogicalPlan, column: Expr) -> Result<LogicalPlanBuilder> {
 
 /// Plans `SELECT expressions FROM from [CROSS JOIN joined]`, and returns the planned expressions
 /// and what they are computed from. The query is put together as syntax, never as text.
-async fn select(
+pub(super) async fn select(
     state: &SessionState,
     expressions: Vec<ast::Expr>,
     from: &TableFactor,

@@ -13,6 +13,7 @@ mod replace_keys;
 mod rewrite;
 mod sink;
 mod statement;
+mod subqueries;
 mod truncate;
 
 pub(crate) use optimize::optimize;

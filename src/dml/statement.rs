@@ -1,23 +1,26 @@
-//! Plans UPDATE and MERGE from their syntax, which shows what DataFusion's plan of them loses.
+//! Plans DELETE, UPDATE and MERGE from their syntax, which shows what DataFusion's plan of them loses.
+
+use std::sync::Arc;
 
 use datafusion::common::{Result, not_impl_err, plan_err};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::parser::Statement as DataFusionStatement;
 use datafusion::sql::sqlparser::ast::{
-    Assignment, AssignmentTarget, Ident, ObjectName, Statement, TableFactor,
+    Assignment, AssignmentTarget, Delete, FromTable, Ident, ObjectName, Statement, TableFactor,
 };
 
-use super::merge::plan_merge;
+use super::merge::{plan_merge, select};
 use super::rewrite::{Assignments, lance_provider, rewrite_changes};
 
-/// Any statement but MERGE, and an UPDATE of a Lance table, is planned as DataFusion plans it.
+/// A statement that does not change a Lance table is planned as DataFusion plans it.
 pub(crate) async fn plan_statement(
     state: &SessionState,
     statement: Statement,
 ) -> Result<LogicalPlan> {
     let mut update = match statement {
         Statement::Merge(merge) => return Box::pin(plan_merge(state, merge)).await,
+        Statement::Delete(delete) => return Box::pin(plan_delete(state, delete)).await,
         Statement::Update(update) => update,
         other => return plan_with_datafusion(state, other).await,
     };
@@ -32,6 +35,34 @@ pub(crate) async fn plan_statement(
         names?;
     }
     Ok(rewrite_changes(plan?, Assignments::Checked)?.data)
+}
+
+/// DataFusion drops the alias of the table, so with one the condition is planned as in a query.
+async fn plan_delete(state: &SessionState, delete: Delete) -> Result<LogicalPlan> {
+    let (FromTable::WithFromKeyword(from) | FromTable::WithoutKeyword(from)) = &delete.from;
+    if let Some(table @ TableFactor::Table { alias: Some(_), .. }) =
+        from.first().map(|table| &table.relation)
+        && let Some(condition) = &delete.selection
+    {
+        let unconditional = Statement::Delete(Delete {
+            selection: None,
+            ..delete.clone()
+        });
+        if let LogicalPlan::Dml(mut change) = plan_with_datafusion(state, unconditional).await?
+            && lance_provider(&change.target).is_some()
+        {
+            let (mut planned, rows) = select(state, vec![condition.clone()], table, None).await?;
+            let rows = LogicalPlanBuilder::from(rows).filter(planned.remove(0))?;
+            change.input = Arc::new(match &*change.input {
+                LogicalPlan::Limit(limit) => rows
+                    .limit_by_expr(None, limit.fetch.as_deref().cloned())?
+                    .build()?,
+                _ => rows.build()?,
+            });
+            return Ok(LogicalPlan::Dml(change));
+        }
+    }
+    plan_with_datafusion(state, Statement::Delete(delete)).await
 }
 
 pub(super) async fn plan_with_datafusion(

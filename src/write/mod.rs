@@ -62,6 +62,5 @@ pub(crate) use row_change::RowChange;
 pub(crate) use settings::{parsed, positive};
 pub(crate) use spool::{Spool, batch_bytes, buffer_size};
 pub(crate) use stage::{RowIds, Stage, WriteMetrics, converted, cooperative, run_all};
-pub(crate) use sync::{sync_contents, sync_folders_above};
 pub(crate) use target::{Target, portable_uri};
 pub(crate) use types::{has_narrow_dictionary, storable_field};

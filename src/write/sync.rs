@@ -24,7 +24,7 @@ pub(super) async fn sync_folder_of(path: &Path) -> Result<()> {
 
 /// Makes durable the names in the folder of `path` and in `levels` folders above it, any of which
 /// may be new.
-pub(crate) async fn sync_folders_above(path: &Path, levels: usize) -> Result<()> {
+pub(super) async fn sync_folders_above(path: &Path, levels: usize) -> Result<()> {
     let file = local_path(path);
     blocking(path, move || {
         let mut folders = file.ancestors().skip(1);
@@ -41,7 +41,7 @@ pub(crate) async fn sync_folders_above(path: &Path, levels: usize) -> Result<()>
 }
 
 /// Flushes the files in the folder at `path`, if there is one.
-pub(crate) async fn sync_contents(path: &Path) -> Result<()> {
+pub(super) async fn sync_contents(path: &Path) -> Result<()> {
     let folder = local_path(path);
     blocking(path, move || {
         if !folder.is_dir() {

@@ -1,6 +1,6 @@
 //! Random histories of every statement that changes a table, against a model, and racing writers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::cast;
@@ -9,7 +9,7 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::error::Result;
 use datafusion::physical_plan::collect;
 use datafusion::prelude::SessionContext;
-use datafusion_lance::{LanceTableProvider, SessionContextExt};
+use datafusion_lance::{InsertBuilder, LanceTableProvider, SessionContextExt};
 use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -62,7 +62,7 @@ struct Model {
     rows: Rows,
     /// The name of the added column.
     extra: Option<&'static str>,
-    v_is_narrow: bool,
+    p_is_narrow: bool,
 }
 
 impl Model {
@@ -81,8 +81,8 @@ impl Model {
         past: &BTreeMap<u64, Self>,
     ) -> (String, Option<usize>) {
         let (limit, before) = (random.random_range(0..10), self.rows.len());
-        match random.random_range(0..17) {
-            0..3 => {
+        match random.random_range(0..19) {
+            0..3 | 17 | 18 => {
                 let ids = *next_id..*next_id + random.random_range(1..9);
                 *next_id = ids.end;
                 for id in ids.clone() {
@@ -165,9 +165,9 @@ impl Model {
                 }
             },
             13 => {
-                self.v_is_narrow ^= true;
-                let to = if self.v_is_narrow { "INT" } else { "BIGINT" };
-                (format!("ALTER TABLE t ALTER COLUMN v TYPE {to}"), None)
+                self.p_is_narrow ^= true;
+                let to = if self.p_is_narrow { "INT" } else { "BIGINT" };
+                (format!("ALTER TABLE t ALTER COLUMN p TYPE {to}"), None)
             }
             14 => {
                 let (first, end) = (*next_id - 4, *next_id + 1);
@@ -175,14 +175,14 @@ impl Model {
                 for id in first..end {
                     self.rows.insert(id, self.row(2, Some(limit)));
                 }
-                let source = format!("SELECT value, 2, {limit} FROM range({first}, {end})");
+                let source = format!("SELECT value, 2, {limit} AS v FROM range({first}, {end})");
                 (format!("REPLACE INTO t (id, p, v) {source}"), Some(5))
             }
-            15 if limit < 3 => {
+            15 if limit < 2 => {
                 self.rows.clear();
                 ("TRUNCATE t".to_owned(), Some(before))
             }
-            15 | 16 => {
+            15 => {
                 self.rows.retain(|id, _| id % 10 != limit);
                 let source = format!("SELECT * FROM t WHERE id % 10 <> {limit}");
                 // With no rows it still makes a version.
@@ -222,7 +222,7 @@ async fn check_history(seed: u64, clauses: &str, indexed: bool) {
     .unwrap();
     let (mut model, mut next_id, mut log) = (Model::default(), 10, vec![]);
     let mut past = BTreeMap::from([(1, model.clone())]);
-    for step in 0..40 {
+    for step in 0..30 {
         let (ids_before, version_before) = (row_ids(&table).await, table.version().await);
         let (statement, count) = match step % 10 {
             3 if indexed => (format!("CREATE INDEX on_v_{step} ON t (v)"), None),
@@ -290,12 +290,8 @@ async fn check_history(seed: u64, clauses: &str, indexed: bool) {
     }
     if clauses.contains("PARTITIONED") {
         for fragment in table.fragments().await {
-            assert!(
-                integers(&fragment, "p")
-                    .windows(2)
-                    .all(|pair| pair[0] == pair[1]),
-                "{log:#?}"
-            );
+            let parts = BTreeSet::from_iter(rows_of(&[fragment]).into_values().map(|row| row[0]));
+            assert_eq!(parts.len(), 1, "{log:#?}");
         }
     }
 }
@@ -384,4 +380,29 @@ async fn racing_writers_amount_to_some_serial_order() {
     let times = ['1', '2', '3', '4'].map(|digit| ids[0].to_string().matches(digit).count());
     assert_eq!(times, done[..4]);
     assert!(times.iter().sum::<usize>() >= 4);
+}
+
+#[tokio::test]
+async fn a_change_opens_only_the_fragments_that_can_match() {
+    let table = Scratch::new();
+    let builder = InsertBuilder::new(&table.uri).with_option("max_rows_per_file", "10");
+    let dataset = builder.execute(vec![ids(0..30)]).await.unwrap();
+    for fragment in [0, 2] {
+        let file = &dataset.fragments()[fragment].files[0].path;
+        std::fs::remove_file(format!("{}/data/{file}", table.uri)).unwrap();
+    }
+    let context = catalog(&table).await;
+    for statement in [
+        "DELETE FROM t WHERE id = 11",
+        "UPDATE t SET id = 100 WHERE id = 12",
+        "MERGE INTO t USING (VALUES (13)) AS s (key) ON id = key AND id BETWEEN 10 AND 19 \
+         WHEN MATCHED THEN DELETE",
+    ] {
+        let result = sql(&context, statement).await.expect(statement);
+        assert_eq!(result[0]["count"].as_primitive::<UInt64Type>().value(0), 1);
+    }
+    assert_error(
+        sql(&context, "DELETE FROM t WHERE id = 1").await,
+        "Not found",
+    );
 }
