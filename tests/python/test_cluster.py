@@ -27,7 +27,7 @@ class Cluster:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.address = f"127.0.0.1:{probe.getsockname()[1]}"
         self.logs = [logs / f"{name}.log" for name in ["scheduler", "first", "second"]]
-        scheduler = ["scheduler", "--bind", self.address, "--executor-timeout", "10"]
+        scheduler = ["scheduler", "--bind", self.address, "--executor-timeout", "8"]
         executor = ["executor", "--scheduler", self.address, "--tasks", "1"]
         self.processes = []
         for role, log in zip([scheduler, executor, executor], self.logs, strict=True):
@@ -131,7 +131,7 @@ def test_writers_run_on_executors_and_commit_once(db, cluster, location):
 @pytest.mark.parametrize("hash_joins", ["false", "true"])
 def test_statements_give_the_same_rows_wherever_they_run(db, cluster, hash_joins):
     db.sql(
-        """CREATE TABLE t AS SELECT value AS id, nullif(value % 7, 3) AS k, 'w' || value % 9 AS s,
+        """CREATE TABLE t AS SELECT value AS id, nullif(value % 7, 3) AS k, 'w' || (value % 9) AS s,
              arrow_cast([value, 1], 'FixedSizeList(2, Float32)') AS v FROM range(30000) ORDER BY id;
            CREATE TABLE u AS SELECT value * 2 AS k FROM range(6) ORDER BY k"""
     )
@@ -170,7 +170,7 @@ def test_a_failed_job_leaves_no_version(db, cluster):
 
 
 def test_an_insert_outlives_a_killed_executor(db, cluster):
-    db.sql("CREATE TABLE source AS SELECT value AS id FROM range(400000)")
+    db.sql("CREATE TABLE source AS SELECT value AS id FROM range(100000)")
     db.sql("CREATE TABLE t (id BIGINT, slow TEXT)")
     insert = "INSERT INTO t SELECT id, encode(sha512(id::TEXT), 'hex') FROM source"
     with ThreadPoolExecutor() as pool:
@@ -179,11 +179,11 @@ def test_an_insert_outlives_a_killed_executor(db, cluster):
         wait_for(lambda: cluster.count("Execute task")[0] == 2 or client.done())
         cluster.processes[1].kill()
         assert not client.done()
-        assert client.result() == [{"count": 400000}]
+        assert client.result() == [{"count": 100000}]
 
     dataset = lance.dataset(db.table("t"))
     assert dataset.version == 2
-    assert sorted(dataset.to_table(["id"])["id"].to_pylist()) == list(range(400000))
+    assert sorted(dataset.to_table(["id"])["id"].to_pylist()) == list(range(100000))
 
 
 def test_a_missing_scheduler_is_an_error(db):

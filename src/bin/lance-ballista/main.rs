@@ -1,5 +1,7 @@
 //! `lance-ballista`: Ballista's scheduler and executor, with the codecs for Lance tables.
 
+mod lost_tasks;
+
 use std::error::Error;
 use std::io::Write;
 use std::net::{IpAddr, SocketAddr, TcpListener, ToSocketAddrs};
@@ -10,7 +12,7 @@ use ballista_core::extension::SessionConfigExt;
 use ballista_executor::executor_process::{ExecutorProcessConfig, start_executor_process};
 use ballista_scheduler::cluster::BallistaCluster;
 use ballista_scheduler::config::{SchedulerConfig, TaskDistributionPolicy};
-use ballista_scheduler::scheduler_process::start_server;
+use ballista_scheduler::scheduler_process::{create_scheduler, start_grpc_service};
 use clap::{Args, Parser, Subcommand};
 use datafusion::prelude::SessionConfig;
 use datafusion_lance::{LanceLogicalCodec, LanceOptions, LancePhysicalCodec};
@@ -121,7 +123,12 @@ impl Scheduler {
             ..SchedulerConfig::default()
         };
         let cluster = BallistaCluster::new_from_config(&config).await?;
-        let served = start_server(cluster, self.bind, Arc::new(config)).await;
+        let server = create_scheduler(cluster, Arc::new(config)).await?;
+        log::info!(target: "ballista", "The scheduler's address is {}", self.bind);
+        let served = tokio::select! {
+            served = start_grpc_service(self.bind, server.clone()) => served,
+            never = lost_tasks::keep_offering(server, self.bind) => match never {},
+        };
         Ok(served.map_err(|error| format!("{}: {error}", self.bind))?)
     }
 }
