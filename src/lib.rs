@@ -100,7 +100,7 @@ pub use provider::LanceTableProvider;
 pub use scan::{ScanTask, ScanTasks};
 pub use search::Search;
 pub use session::SessionContextExt;
-pub use write::{CommitBuilder, InsertBuilder, Transaction, write_dataset};
+pub use write::{CommitBuilder, Destination, InsertBuilder, Transaction, write_dataset};
 
 /// Has the tests compile the manual's Rust.
 #[cfg(doctest)]

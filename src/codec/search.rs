@@ -75,13 +75,14 @@ impl Recipe for SearchRecipe {
         context: &'a TaskContext,
     ) -> BoxFuture<'a, Result<Plan>> {
         Box::pin(async move {
-            let (dataset, _) = self
+            let (dataset, caches) = self
                 .versions
                 .get(&self.source, &context.runtime_env())
                 .await?;
             self.search.check(dataset.schema())?;
             let (search, schema) = (self.search.clone(), Arc::clone(&self.schema));
-            Ok(Arc::new(SearchExec::new(dataset, search, schema, inputs.pop())) as Plan)
+            let node = SearchExec::new(dataset, search, schema, inputs.pop());
+            Ok(Arc::new(node.with_caches(caches)) as Plan)
         })
     }
 }

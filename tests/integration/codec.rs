@@ -55,7 +55,7 @@ impl Tables {
 
     async fn new() -> Self {
         let tables = Self::empty().await;
-        let rows = "SELECT value AS id, 'w' || value % 7 AS word, {a: value % 5, b: 'x'} AS pair, \
+        let rows = "SELECT value AS id, 'w' || (value % 7) AS word, {a: value % 5, b: 'x'} AS pair, \
                     arrow_cast([value, 0], 'FixedSizeList(2, Float32)') AS v FROM range";
         tables
             .run(&format!("CREATE TABLE t AS {rows}(200) ORDER BY id"))
@@ -182,8 +182,7 @@ async fn a_write_that_runs_twice_commits_once() {
     for _ in 0..2 {
         assert!(text(run_physical(&bytes).await).contains("| 50 "));
     }
-    let check =
-        "SELECT count(*), count(DISTINCT id), (SELECT count(*) FROM lance_versions('t')) FROM t";
+    let check = "SELECT count(id), count(DISTINCT id), (SELECT max(version) FROM lance_versions('t')) FROM t";
     assert_eq!(
         tables.run(check).await.replace(' ', "").lines().nth(3),
         Some("|150|150|2|")
