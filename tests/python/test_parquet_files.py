@@ -31,6 +31,16 @@ def test_pandas(db):
     ]
 
 
+def test_an_index_that_pandas_stores_as_a_range_is_a_column(db):
+    frame = pd.DataFrame({"id": range(50_000, 0, -5)}).assign(twice=lambda frame: frame.id * 2)
+    frame.set_index("id").to_parquet(db.path / "named.parquet")
+    assert pq.read_schema(db.path / "named.parquet").names == ["twice"]
+    assert loaded(db, "named.parquet") == frame[::-1].to_dict("records")
+
+    frame.to_parquet(db.path / "unnamed.parquet")
+    assert db.sql("SELECT * FROM 'unnamed.parquet' WHERE id = 5") == [{"id": 5, "twice": 10}]
+
+
 def test_duckdb(db):
     query = """SELECT 1::UTINYINT AS id, 1.25::DECIMAL(5, 2) AS price, [1, NULL] AS list,
                       {'a': 'x'} AS pair, MAP {'k': 2} AS map, TIME '10:30:00' AS time,

@@ -8,6 +8,9 @@ import pexpect
 import pyte
 import pytest
 
+# The child of the fork runs another program at once.
+pytestmark = pytest.mark.filterwarnings("ignore:lance is not fork-safe")
+
 ENDLESS = "SELECT value FROM range(9000000000000)"
 UP, CTRL_C, CTRL_D = "\x1b[A", "\x03", "\x04"
 
@@ -78,7 +81,8 @@ def test_statements_span_lines_and_errors_keep_the_shell(start):
 def test_backslash_commands(db, start):
     db.sql("CREATE TABLE people (age INT)")
     shell = start()
-    shell.run("\\?\r", then="list the tables")
+    shell.run("help\r", then="list the tables")
+    shell.run("\\?\r", then="skipped\nlance> \\?\nA statement")
     shell.run("\\d\r", then="| people | table |")
     shell.run("\\d people\r", then="| age         | Int32")
     shell.run("\\x\r", then="\\x is not a command")
@@ -118,6 +122,14 @@ def test_ctrl_c_cancels_a_write_that_shows_progress(db, start):
     shell.run(CTRL_C, then="half typed")
     shell.run("SELECT count(*) AS versions FROM lance_versions('t');\r", then="| 1        |")
     shell.wait_until(lambda _: not list((db.path / "t.lance").glob("data/*")))
+
+
+def test_ctrl_c_cancels_an_index_build_that_shows_progress(db, start):
+    db.sql("CREATE TABLE t AS SELECT value * 7919 % 1000003 AS k FROM range(3000000)")
+    shell = start()
+    shell.type("CREATE INDEX k ON t (k);\r", then="iB read")
+    shell.run(CTRL_C, then="Cancelled.")
+    shell.run("SELECT count(*) AS versions FROM lance_versions('t');\r", then="| 1        |")
 
 
 def test_ctrl_c_ends_a_script_and_leaves_nothing(db, start):

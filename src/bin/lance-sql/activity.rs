@@ -1,7 +1,8 @@
 //! The statement that is running: its progress line, its notes, and whether it was cancelled.
 
+use std::io::Write;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use datafusion::config::ConfigOptions;
@@ -26,8 +27,8 @@ struct Current {
     cancellation: Cancellation,
     /// Draws on standard error, and only if that is a terminal.
     progress: Option<ProgressBar>,
-    /// Weak, so that watching a plan does not keep its memory or its staged files.
-    nodes: Vec<Weak<dyn ExecutionPlan>>,
+    /// The statement's latest plan. It holds memory, so it is kept only while progress is shown.
+    plan: Option<Arc<dyn ExecutionPlan>>,
     /// What Lance had read when the statement began.
     bytes_before: u64,
 }
@@ -45,9 +46,9 @@ impl Cancellation {
 impl Activity {
     pub(crate) fn begin(&self, show_progress: bool) {
         let style = ProgressStyle::with_template("{spinner} {elapsed_precise} {wide_msg}").ok();
-        let style = style.filter(|_| show_progress);
+        let progress = style.map(|style| ProgressBar::new_spinner().with_style(style));
         *self.current.lock() = Current {
-            progress: style.map(|style| ProgressBar::new_spinner().with_style(style)),
+            progress: progress.filter(|progress| show_progress && !progress.is_hidden()),
             bytes_before: lance_io::bytes_read_counter(),
             ..Current::default()
         };
@@ -75,16 +76,23 @@ impl Activity {
         let Some(progress) = &current.progress else {
             return;
         };
-        if progress.elapsed() >= PROGRESS_AFTER && !progress.is_hidden() {
+        if progress.elapsed() >= PROGRESS_AFTER {
             progress.set_message(describe_work(&current));
             progress.tick();
+            // At the line's end, the terminal's echo of Ctrl-C would wrap and leave it on screen.
+            let _ = std::io::stderr().write_all(b"\r");
         }
     }
 
     /// Clears the progress line for good. Call it before printing results.
     pub(crate) fn end_progress(&self) {
-        let progress = self.current.lock().progress.take();
-        if let Some(progress) = progress.filter(|p| p.elapsed() >= PROGRESS_AFTER) {
+        let mut current = self.current.lock();
+        current.plan = None;
+        if let Some(progress) = current
+            .progress
+            .take()
+            .filter(|p| p.elapsed() >= PROGRESS_AFTER)
+        {
             progress.finish_and_clear();
         }
     }
@@ -92,7 +100,9 @@ impl Activity {
 
 fn describe_work(current: &Current) -> String {
     let (mut read, mut written) = (0, 0);
-    for node in current.nodes.iter().filter_map(Weak::upgrade) {
+    let mut pending = Vec::from_iter(&current.plan);
+    while let Some(node) = pending.pop() {
+        pending.extend(node.children());
         let metrics = node.metrics().unwrap_or_default();
         if node.children().is_empty() {
             read += metrics.output_rows().unwrap_or(0);
@@ -123,10 +133,8 @@ impl PhysicalOptimizerRule for Activity {
         _config: &ConfigOptions,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let mut current = self.current.lock();
-        let mut pending = vec![&plan];
-        while let Some(node) = pending.pop() {
-            current.nodes.push(Arc::downgrade(node));
-            pending.extend(node.children());
+        if current.progress.is_some() {
+            current.plan = Some(Arc::clone(&plan));
         }
         Ok(plan)
     }

@@ -80,6 +80,7 @@ fn plain_message(error: &DataFusionError) -> String {
         DataFusionError::Plan(message) | DataFusionError::Execution(message) => message.clone(),
         DataFusionError::Diagnostic(_, cause) => plain_message(cause),
         DataFusionError::Shared(cause) => plain_message(cause),
+        DataFusionError::Context(context, cause) if names_a_rule(context) => plain_message(cause),
         DataFusionError::Context(context, cause) => format!("{context}: {}", plain_message(cause)),
         DataFusionError::External(cause) => match cause.downcast_ref() {
             Some(cause) => plain_message(cause),
@@ -94,6 +95,10 @@ fn plain_message(error: &DataFusionError) -> String {
         },
         other => other.strip_backtrace(),
     }
+}
+
+fn names_a_rule(context: &str) -> bool {
+    context.starts_with("Optimizer rule ") || context == "type_coercion"
 }
 
 impl From<DataFusionError> for Failure {

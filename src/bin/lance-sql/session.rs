@@ -2,8 +2,10 @@
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::sync::Arc;
 
+use datafusion::common::plan_err;
 use datafusion::error::Result;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::memory_pool::{FairSpillPool, TrackConsumersPool};
@@ -24,6 +26,7 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) async fn open(arguments: &Arguments) -> Result<Self> {
+        check_folder(&arguments.dir)?;
         let mut config = SessionConfig::from_env()?.with_information_schema(true);
         let mut runtime = RuntimeEnvBuilder::new();
         if let Some(limit) = arguments.memory_limit {
@@ -46,7 +49,11 @@ impl Session {
             Some(scheduler) => on_cluster(state, scheduler).await?,
             None => state,
         };
-        let state = state.with_physical_optimizer_rule(Arc::clone(&activity) as _);
+        let ctx = SessionContext::new_with_state(state.build());
+        ctx.install_lance()?;
+        // After the library's rules, which replace the nodes that they change.
+        let state = SessionStateBuilder::new_from_existing(ctx.state())
+            .with_physical_optimizer_rule(Arc::clone(&activity) as _);
         let ctx = SessionContext::new_with_state(state.build());
         (ctx.register_lance_schema("public", &arguments.dir, HashMap::new())).await?;
         let files = FileTables::install(&ctx, &activity)?;
@@ -56,6 +63,21 @@ impl Session {
             files,
         })
     }
+}
+
+/// Other shells take a database file here, so people name a table or a script.
+fn check_folder(dir: &str) -> Result<()> {
+    let path = Path::new(dir);
+    if path.is_file() {
+        return plan_err!(
+            "{dir} is a file, not a folder of tables; run a script with -f, \
+             or query a data file with SELECT * FROM '{dir}'"
+        );
+    }
+    if path.join("_versions").is_dir() {
+        return plan_err!("{dir} is one table; name the folder that holds it");
+    }
+    Ok(())
 }
 
 #[cfg(feature = "ballista")]

@@ -94,7 +94,12 @@ impl Splitter {
             Inside::Comment { depth } if text.starts_with("/*") => {
                 (2, Inside::Comment { depth: depth + 1 })
             }
-            Inside::Quote { .. } | Inside::Comment { .. } => return characters(1),
+            Inside::Quote { .. } | Inside::Comment { .. } => {
+                let first: usize = characters(1);
+                let may_matter = |byte: u8| b"'\"`$\\*/".contains(&byte);
+                let plain = text.bytes().skip(first).position(may_matter);
+                return plain.map_or(text.len(), |plain| first + plain);
+            }
             Inside::Code => code_token(text),
         };
         self.inside = inside;

@@ -228,6 +228,29 @@ fn odd_headers_and_single_columns_lose_no_row() {
 }
 
 #[test]
+fn names_that_a_table_cannot_have_are_normalized_on_request() {
+    let folder = Folder::new();
+    folder.write("f.csv", "Sepal.Length,Price (net),price_net,%\n1,2,3,4\n");
+    let option = "read_csv('f.csv', normalize_names => true)";
+    folder.assert_fails("CREATE TABLE t AS SELECT * FROM 'f.csv'", &[option]);
+    let sql = format!("CREATE TABLE t AS SELECT * FROM {option}; SELECT * FROM t");
+    let expected = "sepal_length,price_net,price_net_2,column_4\n1,2,3,4\n";
+    assert_eq!(folder.print("csv", &sql), expected);
+}
+
+#[test]
+fn a_file_with_too_many_columns_is_refused() {
+    let folder = Folder::new();
+    let names = || (0..=10_000).map(|column| format!("\"c{column}\""));
+    folder.write("f.csv", names().collect::<Vec<_>>().join(","));
+    let fields: Vec<_> = names().map(|name| name + ":1").collect();
+    folder.write("f.json", format!("{{\"a\":{{{}}}}}", fields.join(",")));
+    for name in ["f.csv", "f.json"] {
+        folder.assert_fails(&format!("SELECT * FROM '{name}'"), &["the limit is 10000"]);
+    }
+}
+
+#[test]
 fn a_pattern_reads_several_files_as_one_table() {
     let folder = Folder::new();
     folder.write("1.csv", "a,b\n1,x\n");
@@ -256,12 +279,13 @@ fn json_keeps_large_and_mixed_values() {
 #[test]
 fn damaged_files_are_refused_by_name() {
     let packed = gzip(CLEAN);
-    let files: [(&str, &[u8], &str); 8] = [
+    let files: [(&str, &[u8], &str); 9] = [
         ("empty.csv", b"", "no rows"),
         ("wide.csv", b"a,b\n1,2\n1,2\n1,2,3\n", "line 4"),
         ("cut.csv.gz", &packed[..packed.len() - 12], "cut.csv.gz"),
         ("mixed.csv", b"a\n\xc3\xa9\n\xe9\n", "line 3 is not UTF-8"),
         ("book.csv", b"PK\x03\x04", "workbook"),
+        ("nan.json", b"{\"a\":NaN}", "column 6; JSON has no NaN"),
         ("cut.json", b"[{\"a\":1},", "ends inside its array"),
         (
             "shapes.json",

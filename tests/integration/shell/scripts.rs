@@ -69,6 +69,7 @@ fn the_first_error_stops_the_run_and_says_where() {
     assert!(!outcome.stderr.contains(".rs"), "{outcome:?}");
 
     folder.assert_fails("SELECT * FROM nowhere", &["nowhere"]);
+    folder.assert_fails("SELECT CAST('x' AS INT)", &["Error: Cast error"]);
     folder.assert_fails("SELECT 1; /* never closed", &["comment"]);
     folder.assert_fails("\\i missing.sql", &["missing.sql"]);
     folder.write("loop.sql", "\\i loop.sql");
@@ -129,6 +130,18 @@ fn bad_arguments_are_refused() {
         version,
         format!("lance-sql {}\n", env!("CARGO_PKG_VERSION"))
     );
+}
+
+#[test]
+fn a_file_or_a_table_is_no_folder_of_tables() {
+    let folder = Folder::new();
+    folder.write("s.sql", "SELECT 1");
+    folder.print("csv", "CREATE TABLE t (a INT)");
+    for (dir, cause) in [("s.sql", "is a file"), ("t.lance", "is one table")] {
+        let outcome = folder.run(&[dir, "-c", "SELECT 1"]);
+        assert_eq!(outcome.code, Some(1));
+        assert!(outcome.stderr.contains(cause), "{outcome:?}");
+    }
 }
 
 #[test]

@@ -47,11 +47,21 @@ impl JsonFile {
             match row {
                 Ok(row @ Shape::Object(_)) => shape.add(row),
                 Ok(_) => return Err(self.0.error(format_args!("row {number} is not an object"))),
-                Err(error) => return Err(self.0.error(format_args!("invalid JSON: {error}"))),
+                Err(error) => return Err(self.0.error(syntax_error(&error))),
             }
         }
         Ok(())
     }
+}
+
+fn syntax_error(error: &serde_json::Error) -> String {
+    let cause = error.to_string();
+    // Python writes NaN and Infinity unless it is told not to.
+    let hint = match cause.starts_with("expected value") {
+        true => "; JSON has no NaN, Infinity, comments or single quotes",
+        false => "",
+    };
+    format!("invalid JSON: {cause}{hint}")
 }
 
 impl BatchSource for JsonFile {

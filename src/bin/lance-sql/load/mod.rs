@@ -7,6 +7,7 @@ mod csv;
 mod files;
 mod json;
 mod json_shape;
+mod pandas;
 mod read_csv;
 mod streamed;
 mod text;
@@ -14,6 +15,7 @@ mod text;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
+use arrow::datatypes::Schema;
 use datafusion::catalog::{DynamicFileCatalog, TableProvider, UrlTableFactory};
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{exec_datafusion_err, plan_err};
@@ -29,6 +31,9 @@ use parking_lot::{Mutex, RwLock};
 
 use self::files::{Files, Format};
 use crate::activity::Activity;
+
+/// As many as a table may have. Planning takes time that grows with their square.
+const MAX_COLUMNS: usize = 10_000;
 
 /// Makes tables of the names that the catalog does not know and that look like paths.
 #[derive(Debug)]
@@ -88,6 +93,12 @@ impl FileTables {
     }
 
     async fn open_parquet(&self, files: &Files) -> Result<Arc<dyn TableProvider>> {
+        if let [path] = files.paths()
+            && !files.is_folder()
+            && let Some(table) = pandas::with_range_index(path)
+        {
+            return Ok(table);
+        }
         let mut options = self.state()?.default_table_options().parquet;
         // Spark's timestamps reach the year 9999, which nanoseconds cannot count to.
         (options.global.coerce_int96).get_or_insert_with(|| "us".to_owned());
@@ -111,7 +122,9 @@ impl FileTables {
         }
         let config = config.infer_schema(&state).await;
         let config = config.map_err(|error| error.context(format!("reading {files}")))?;
-        Ok(Arc::new(ListingTable::try_new(config)?))
+        let table = ListingTable::try_new(config)?;
+        check_width(&table.schema())?;
+        Ok(Arc::new(table))
     }
 
     fn state(&self) -> Result<SessionState> {
@@ -119,6 +132,15 @@ impl FileTables {
             Some(state) => Ok(state.read().clone()),
             None => plan_err!("the session has ended"),
         }
+    }
+}
+
+fn check_width(schema: &Schema) -> Result<()> {
+    match schema.flattened_fields().len() {
+        ..=MAX_COLUMNS => Ok(()),
+        count => plan_err!(
+            "the file has {count} columns, nested ones included; the limit is {MAX_COLUMNS}"
+        ),
     }
 }
 

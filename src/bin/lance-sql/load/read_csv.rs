@@ -117,6 +117,7 @@ fn set(options: &mut Options, name: &str, value: &Expr) -> Result<()> {
         }
         "header" => options.header = Some(flag()?),
         "quoted" => options.unquoted = !flag()?,
+        "normalize_names" => options.normalize_names = flag()?,
         "null_padding" => options.null_padding = flag()?,
         "all_text" => options.all_text = flag()?,
         "nulls" => options.nulls = Some(texts(value)?),
@@ -124,7 +125,8 @@ fn set(options: &mut Options, name: &str, value: &Expr) -> Result<()> {
         _ => {
             return plan_err!(
                 "read_csv has no option {name}; it has all_text, date_order, decimal, delimiter, \
-                 encoding, header, null_padding, nulls, quoted, skip and text_columns"
+                 encoding, header, normalize_names, null_padding, nulls, quoted, skip and \
+                 text_columns"
             );
         }
     }

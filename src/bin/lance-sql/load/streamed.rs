@@ -24,6 +24,7 @@ pub(super) fn table(
     schema: SchemaRef,
     files: Vec<impl BatchSource>,
 ) -> Result<Arc<dyn TableProvider>> {
+    super::check_width(&schema)?;
     let rows = Arc::new(Rows {
         schema: Arc::clone(&schema),
         files: Arc::new(files),

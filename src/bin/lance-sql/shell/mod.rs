@@ -49,9 +49,6 @@ pub(crate) fn run(runner: &mut Runner) -> Result<(), Failure> {
             Err(ReadlineError::Eof) => return Ok(()),
             Err(error) => return Err(error.into()),
         };
-        if is_quit(&input) {
-            return Ok(());
-        }
         if !may_hold_secret(&input) && editor.add_history_entry(input.trim_end())? {
             let saved = history.as_ref().map(|path| editor.append_history(path));
             if let Some(Err(error)) = saved {
@@ -59,7 +56,7 @@ pub(crate) fn run(runner: &mut Runner) -> Result<(), Failure> {
                 history = None;
             }
         }
-        match Script::new(runner).run_text(&input) {
+        match Script::new(runner).run_text(command_meant_by(&input).unwrap_or(&input)) {
             Ok(Flow::Continue) => {}
             Ok(Flow::Quit) => return Ok(()),
             Err(failure) => failure.report(),
@@ -84,9 +81,15 @@ fn may_hold_secret(input: &str) -> bool {
     has_options && options.iter().any(|word| input.contains(word)) || input.contains("sig=")
 }
 
-fn is_quit(input: &str) -> bool {
+/// The words that people bring from other shells.
+fn command_meant_by(input: &str) -> Option<&'static str> {
     let word = input.trim().trim_end_matches(';').to_lowercase();
-    matches!(word.as_str(), "quit" | "exit" | ".quit" | ".exit")
+    match word.strip_prefix('.').unwrap_or(&word) {
+        "quit" | "exit" => Some("\\q"),
+        "help" => Some("\\?"),
+        "tables" => Some("\\d"),
+        _ => None,
+    }
 }
 
 impl Validator for SqlHelper {
@@ -95,7 +98,8 @@ impl Validator for SqlHelper {
         for line in context.input().split_inclusive('\n') {
             splitter.push_line(line);
         }
-        Ok(match splitter.is_complete() || is_quit(context.input()) {
+        let is_command = command_meant_by(context.input()).is_some();
+        Ok(match splitter.is_complete() || is_command {
             true => ValidationResult::Valid(None),
             false => ValidationResult::Incomplete,
         })

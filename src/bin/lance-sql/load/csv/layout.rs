@@ -93,7 +93,7 @@ impl Layout {
         let width = width.min(first.len());
         let mut later_cells = first.iter().take(width).skip(1);
         Ok(Self {
-            names: column_names(header.as_ref(), width),
+            names: column_names(header.as_ref(), width, options),
             spaced: width > 1 && later_cells.all(|cell| cell.starts_with(' ')),
             null_padding: options.null_padding,
             file,
@@ -243,9 +243,24 @@ pub(super) fn used_width(row: &StringRecord) -> usize {
     row.len() - row.iter().rev().take_while(is_blank).count()
 }
 
+/// `Price (net)` as `price_net`, which needs no quotes in SQL.
+fn normalized(name: &str) -> String {
+    let words = name.split(|c: char| !c.is_alphanumeric());
+    let words: Vec<_> = words.filter(|word| !word.is_empty()).collect();
+    words.join("_").to_lowercase()
+}
+
 /// Names from the header. An empty one becomes `column_3`, and a second `a` becomes `a_2`.
-fn column_names(header: Option<&StringRecord>, width: usize) -> Vec<String> {
-    let given = |column| header.and_then(|row| row.get(column)).map_or("", str::trim);
+fn column_names(header: Option<&StringRecord>, width: usize, options: &Options) -> Vec<String> {
+    let spelled = |column| {
+        let name = header.and_then(|row| row.get(column)).map_or("", str::trim);
+        match options.normalize_names {
+            true => normalized(name),
+            false => name.to_owned(),
+        }
+    };
+    let names: Vec<_> = (0..width).map(spelled).collect();
+    let given = |column: usize| names[column].as_str();
     let reserved: HashSet<_> = (0..width).map(given).collect();
     let mut taken = HashSet::new();
     let name = |column| {

@@ -42,6 +42,7 @@ pub(super) struct Options {
     pub(super) unquoted: bool,
     pub(super) skip: Option<usize>,
     pub(super) header: Option<bool>,
+    pub(super) normalize_names: bool,
     pub(super) null_padding: bool,
     pub(super) nulls: Option<Vec<String>>,
     pub(super) decimal: Option<DecimalMark>,
@@ -71,6 +72,13 @@ pub(super) fn open(
     };
     if let Some(unknown) = (options.text_columns.iter()).find(|name| !first.names.contains(name)) {
         return plan_err!("{files} has no column {unknown:?} for text_columns");
+    }
+    if let Some(name) = first.names.iter().find(|name| name.contains('.')) {
+        first.file.note(format_args!(
+            "a Lance table cannot have a dot in a column's name, as {name:?} has; to store it, \
+             use {}",
+            first.file.with_option("normalize_names => true")
+        ));
     }
     let readings: Arc<[ColumnReading]> = survey::read_all(first, &layouts, options)?.into();
     let columns = first.names.iter().zip(readings.iter());
