@@ -1,8 +1,10 @@
 """The commands and programs in the manual run as written."""
 
+import os
 import re
 import shutil
 import subprocess
+import uuid
 from pathlib import Path
 
 import pytest
@@ -16,10 +18,44 @@ EXAMPLES = {
 }
 
 
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def on_the_test_server(db, sql):
+    """An example that opens a table on S3, aimed at one that this makes on the test server."""
+    s3 = {name.removeprefix("TEST_S3_"): value for name, value in os.environ.items()}
+    table = f"'s3://{s3['BUCKET']}/{uuid.uuid4()}.lance'"
+    for written, real in [
+        ("'s3://bucket/t.lance'", table),
+        ("aws_region 'eu-west-1'", f"aws_region '{s3['REGION']}'"),
+        ("OPTIONS (", f"OPTIONS (aws_endpoint '{s3['ENDPOINT']}', allow_http 'true', "),
+        ("access_key_id '..'", f"access_key_id '{s3['ACCESS_KEY']}'"),
+        ("secret_access_key '..'", f"secret_access_key '{s3['SECRET_KEY']}'"),
+    ]:
+        assert sql.count(written) == 1, sql
+        sql = sql.replace(written, real)
+    db.sql(sql.replace("STORED AS", "(id INT) STORED AS"))
+    return sql
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        pytest.param(sql, id=f"{page.name}-{number}")
+        for page in sorted(ROOT.glob("docs/*.md"))
+        # The examples of that page build on each other, and run with the sqllogictest files.
+        if page.name != "sql.md"
+        for number, sql in enumerate(blocks(page, "sql"), 1)
+    ],
+)
+def test_sql_example(db, sql):
+    db.sql(on_the_test_server(db, sql) if "://" in sql else sql)
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/shell.md"])
 def test_shell_commands(page, tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    command = ["bash", "-eo", "pipefail", "-c", "".join(blocks)]
+    command = ["bash", "-eo", "pipefail", "-c", "".join(blocks(page, "sh"))]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "tea" in done.stdout
