@@ -10,6 +10,7 @@ use arrow::array::{ArrayRef, AsArray, FixedSizeListArray, Float32Array, Int64Arr
 use arrow::datatypes::{DataType, Field, Int64Type};
 use datafusion::prelude::SessionContext;
 use datafusion_lance::{LanceTableProvider, Search, SessionContextExt};
+use futures::FutureExt;
 use lance::Dataset;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
@@ -21,7 +22,7 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const DIMENSION: usize = 128;
 const CLUSTERS: usize = 200;
-const QUERIES: usize = 100;
+const QUERIES: usize = 150;
 const K: usize = 10;
 const NPROBES: usize = 20;
 const REFINE_FACTOR: u32 = 10;
@@ -55,27 +56,38 @@ async fn main() -> Result<()> {
     );
 
     println!(
-        "{rows} vectors of {DIMENSION} floats, IVF_PQ, k = {K}, medians of {QUERIES} queries\n"
+        "{rows} vectors of {DIMENSION} floats, IVF_PQ, k = {K}, {NPROBES} of {partitions} partitions, medians of {QUERIES} queries\n"
     );
     println!("| Search | Through | Recall | Time (ms) | Of Lance's time |\n|---|---|---|---|---|");
-    for (name, use_index, filter) in [
-        ("indexed", true, None),
-        ("indexed, 10% filter", true, Some("kind = 3")),
-        ("exact", false, None),
+    // Found before any timing, because brute force empties the processor's caches.
+    let truths = [false, true].map(|is_filtered| {
+        let queries = queries.chunks(DIMENSION);
+        Vec::from_iter(queries.map(|query| brute_force(&vectors, query, is_filtered)))
+    });
+    for (name, use_index, refines, filter) in [
+        ("indexed", true, false, None),
+        ("indexed, refined", true, true, None),
+        ("indexed, refined, 10% filter", true, true, Some("kind = 3")),
+        ("exact", false, false, None),
     ] {
         let mut runs: [Run; 3] = Default::default();
-        for query in queries.chunks(DIMENSION) {
-            let truth = brute_force(&vectors, query, filter.is_some());
+        let truths = &truths[usize::from(filter.is_some())];
+        for (turn, (query, truth)) in queries.chunks(DIMENSION).zip(truths).enumerate() {
             let case = Case {
                 query,
                 use_index,
+                refines,
                 filter,
             };
-            runs[0].add(&truth, case.through_lance(&dataset)).await?;
-            runs[1].add(&truth, case.through_sql(&context)).await?;
-            runs[2]
-                .add(&truth, case.through_rust(&context, &provider))
-                .await?;
+            // Whoever goes first warms the caches for the others, so they take turns.
+            for at in (turn..turn + 3).map(|at| at % 3) {
+                let search = match at {
+                    0 => case.through_lance(&dataset).boxed_local(),
+                    1 => case.through_sql(&context).boxed_local(),
+                    _ => case.through_rust(&context, &provider).boxed_local(),
+                };
+                runs[at].add(truth, search).await?;
+            }
         }
         let baseline = runs[0].median_ms();
         for (through, run) in ["Lance's scanner", "SQL", "`search`"].iter().zip(&mut runs) {
@@ -92,6 +104,7 @@ async fn main() -> Result<()> {
 struct Case<'a> {
     query: &'a [f32],
     use_index: bool,
+    refines: bool,
     filter: Option<&'a str>,
 }
 
@@ -100,10 +113,10 @@ impl Case<'_> {
         let mut scanner = dataset.scan();
         scanner.prefilter(true).project(&["id", "_distance"])?;
         scanner.nearest("v", &Float32Array::from(self.query.to_vec()), K)?;
-        scanner
-            .use_index(self.use_index)
-            .nprobes(NPROBES)
-            .refine(REFINE_FACTOR);
+        scanner.use_index(self.use_index).nprobes(NPROBES);
+        if self.refines {
+            scanner.refine(REFINE_FACTOR);
+        }
         if let Some(filter) = self.filter {
             scanner.filter(filter)?;
         }
@@ -114,14 +127,19 @@ impl Case<'_> {
         let Self {
             query,
             use_index,
+            refines,
             filter,
         } = self;
+        let refine = match *refines {
+            true => format!(", refine_factor => {REFINE_FACTOR}"),
+            false => String::new(),
+        };
         let filter = filter
             .map(|filter| format!("WHERE {filter}"))
             .unwrap_or_default();
         let sql = format!(
             "SELECT id, _distance FROM lance_vector_search('db.items', 'v', {query:?}, k => {K}, \
-             use_index => {use_index}, nprobes => {NPROBES}, refine_factor => {REFINE_FACTOR}) {filter}"
+             use_index => {use_index}, nprobes => {NPROBES}{refine}) {filter}"
         );
         Ok(context.lance_sql(&sql).await?.collect().await?)
     }
@@ -131,12 +149,13 @@ impl Case<'_> {
         context: &SessionContext,
         table: &LanceTableProvider,
     ) -> Result<Vec<RecordBatch>> {
-        let search = Search::vector("v", self.query.iter().copied())
+        let mut search = Search::vector("v", self.query.iter().copied())
             .with_k(K)
-            .with_use_index(self.use_index);
-        let search = search
-            .with_nprobes(NPROBES)
-            .with_refine_factor(REFINE_FACTOR as usize);
+            .with_use_index(self.use_index)
+            .with_nprobes(NPROBES);
+        if self.refines {
+            search = search.with_refine_factor(REFINE_FACTOR as usize);
+        }
         let mut frame = context.read_table(table.search(search)?)?;
         if let Some(filter) = self.filter {
             let filter = frame.parse_sql_expr(filter)?;

@@ -58,6 +58,7 @@ impl SessionContextExt for SessionContext {
         }
         let config = state.config_mut();
         config.set_extension(Arc::new(catalog::Shared::default()));
+        config.set_extension(Arc::new(sql::DeepDefinitions::default()));
         let options = config.options_mut();
         options.catalog.information_schema = true;
         if options.extensions.get::<LanceOptions>().is_none() {

@@ -7,7 +7,7 @@ mod schema;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use datafusion::catalog::{CatalogProvider, SchemaProvider};
 use datafusion::common::{TableReference, plan_datafusion_err, plan_err};
@@ -32,6 +32,8 @@ pub(crate) struct Shared {
     schemas: Mutex<HashMap<(String, String), Weak<LanceSchema>>>,
     /// `lance.string_views`: a schema is not told which session asks for a table.
     string_views: Arc<AtomicBool>,
+    /// The datasets that functions were given by a path that does not end in `.lance`.
+    other_paths: OnceLock<OpenTables>,
 }
 
 fn shared(state: &SessionState) -> Arc<Shared> {
@@ -168,11 +170,18 @@ pub(crate) fn name_from_text(state: &SessionState, text: &str) -> TableReference
     }
 }
 
+/// In a function, any text with a slash that names no table is a path.
 pub(crate) async fn table_from_text(
     state: &SessionState,
     text: &str,
 ) -> Result<LanceTableProvider> {
-    table(state, &name_from_text(state, text)).await
+    let name = name_from_text(state, text);
+    if !text.contains('/') || is_path(text) || is_registered(state, &name) {
+        return table(state, &name).await;
+    }
+    let shared = shared(state);
+    let tables = (shared.other_paths).get_or_init(|| OpenTables::new(state, HashMap::new()));
+    tables.at_path(text).await
 }
 
 /// Whether `name` is that of a provider that the session holds, as opposed to one it has to open.

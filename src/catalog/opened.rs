@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use datafusion::common::plan_err;
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::execution::runtime_env::RuntimeEnv;
@@ -12,7 +13,7 @@ use lance_object_store::{ObjectMeta, ObjectStoreExt};
 use moka::sync::Cache;
 
 use crate::dataset::stores::Location;
-use crate::error::At;
+use crate::error::{At, without_credentials};
 use crate::{LanceTableProvider, TableVersion};
 
 const MAX_OPEN_TABLES: u64 = 256;
@@ -55,6 +56,13 @@ impl OpenTables {
             .open(uri)
             .await?
             .map(|table| table.with_string_views(string_views)))
+    }
+
+    pub(super) async fn at_path(&self, path: &str) -> Result<LanceTableProvider> {
+        match self.get(path).await? {
+            Some(table) => Ok(table),
+            None => plan_err!("there is no Lance dataset at {}", without_credentials(path)),
+        }
     }
 
     async fn open(&self, uri: &str) -> Result<Option<LanceTableProvider>> {

@@ -28,10 +28,7 @@ impl WithPaths {
         if !is_path(name) || self.schema.table_exist(name) {
             return self.schema.table(name).await;
         }
-        match self.tables.get(name).await? {
-            Some(table) => Ok(Some(Arc::new(table))),
-            None => plan_err!("there is no Lance dataset at {}", without_credentials(name)),
-        }
+        Ok(Some(Arc::new(self.tables.at_path(name).await?)))
     }
 
     async fn find_type(&self, name: &str) -> Result<Option<TableType>> {

@@ -1,8 +1,10 @@
 //! Plans the names, types and expressions inside our own statements, by DataFusion's rules.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, ScalarValue, TableReference, internal_err, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
@@ -32,6 +34,12 @@ pub(super) fn table_name(state: &SessionState, name: ObjectName) -> Result<Table
 /// The columns that `columns` define.
 pub(super) async fn schema(state: &SessionState, columns: Vec<ColumnDef>) -> Result<SchemaRef> {
     limits::check_columns(columns.len())?;
+    let mut names = HashSet::new();
+    for column in &columns {
+        if let Some(twice) = names.replace(name(state, column.name.clone())) {
+            return plan_err!("two columns are named '{twice}'");
+        }
+    }
     let create = CreateTableBuilder::new(vec![Ident::new("columns")].into())
         .columns(columns)
         .build();
@@ -49,6 +57,23 @@ pub(super) fn plan(state: &SessionState, expr: ast::Expr, schema: &DFSchema) -> 
     limits::check_tree(&expr)?;
     let expr =
         state.create_logical_expr_from_sql_expr(ExprWithAlias { expr, alias: None }, schema)?;
+    let needs_other_rows = |part: &Expr| {
+        Ok(matches!(
+            part,
+            Expr::AggregateFunction(_)
+                | Expr::WindowFunction(_)
+                | Expr::Unnest(_)
+                | Expr::ScalarSubquery(_)
+                | Expr::InSubquery(_)
+                | Expr::Exists(_)
+                | Expr::SetComparison(_)
+        ))
+    };
+    if expr.exists(needs_other_rows)? {
+        return plan_err!(
+            "a subquery, an aggregate, a window function or unnest cannot be used here"
+        );
+    }
     let context = SimplifyContext::builder()
         .with_schema(Arc::new(schema.clone()))
         .with_config_options(Arc::clone(state.config_options()))
@@ -61,10 +86,11 @@ pub(super) fn plan(state: &SessionState, expr: ast::Expr, schema: &DFSchema) -> 
 /// Like [`plan`], for an expression that was given as a string.
 pub(super) fn from_text(state: &SessionState, text: &str, schema: &DFSchema) -> Result<Expr> {
     let options = &state.config_options().sql_parser;
-    let tokens = Tokens::new(text, options)?;
-    limits::with_stack(tokens.depth(), || {
-        plan(state, tokens.parse_expr(options)?, schema)
-    })
+    plan(
+        state,
+        Tokens::new(text, options)?.parse_expr(options)?,
+        schema,
+    )
 }
 
 pub(super) fn constant(state: &SessionState, expr: &ast::Expr) -> Result<ScalarValue> {

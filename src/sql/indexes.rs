@@ -7,9 +7,12 @@ use datafusion::common::{plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use lance::Dataset;
-use lance::index::DatasetIndexExt;
+use lance::index::{DatasetIndexExt, DatasetIndexInternalExt};
 use lance_core::datatypes::format_field_path;
+use lance_index::IndexType;
+use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::optimize::OptimizeOptions;
+use lance_table::format::IndexMetadata;
 
 use super::options::StatementOptions;
 use super::parse::CreateIndex;
@@ -68,7 +71,7 @@ pub(super) async fn create(
         .await
         .at(dataset.uri())
         .map_err(|error| error.context(context()))?;
-    sync_new_segments(dataset, &writable).await
+    Ok(())
 }
 
 pub(super) async fn drop(dataset: &Dataset, name: &str, if_exists: bool) -> Result<()> {
@@ -91,7 +94,7 @@ pub(super) async fn optimize(
 ) -> Result<()> {
     let mode = options.text("mode").map(|mode| mode.to_ascii_lowercase());
     options.finish("OPTIMIZE of an index")?;
-    let mut how = match mode.as_deref() {
+    let how = match mode.as_deref() {
         None => OptimizeOptions::new(),
         Some("append") => OptimizeOptions::append(),
         Some("merge") => {
@@ -102,43 +105,54 @@ pub(super) async fn optimize(
             return plan_err!("option mode must be append, merge or retrain, not '{other}'");
         }
     };
-    if let Some(name) = name {
-        if !exists(dataset, &name).await? {
-            return plan_err!("index '{name}' does not exist");
-        }
-        how = how.index_names(vec![name]);
+    let uri = dataset.uri();
+    let mut indexes = dataset.load_indices().await.at(uri)?.to_vec();
+    indexes.retain(|index| {
+        !lance_index::is_system_index(index) && name.as_ref().is_none_or(|name| index.name == *name)
+    });
+    if let Some(name) = name.filter(|_| indexes.is_empty()) {
+        return plan_err!("index '{name}' does not exist");
     }
-    let mut writable = write::durable(dataset).await?;
-    writable.optimize_indices(&how).await.at(dataset.uri())?;
-    sync_new_segments(dataset, &writable).await
-}
+    indexes.sort_by(|a, b| a.name.cmp(&b.name));
+    indexes.dedup_by(|a, b| a.name == b.name);
 
-/// Flushes the local files of the index segments that were added since `before`.
-async fn sync_new_segments(before: &Dataset, after: &Dataset) -> Result<()> {
-    let uri = after.uri();
-    if !after
-        .object_store(None)
-        .await
-        .at(uri)?
-        .has_direct_local_paths()
-    {
+    let (mut writable, mut names) = (write::durable(dataset).await?, Vec::new());
+    for index in indexes {
+        match field_of_a_struct(dataset, &index) {
+            Some(column) => (Box::pin(rebuild(&mut writable, index, &column)).await).at(uri)?,
+            None => names.push(index.name),
+        }
+    }
+    if names.is_empty() {
         return Ok(());
     }
-    let old = before.load_indices().await.at(uri)?;
-    for segment in after.load_indices().await.at(uri)?.iter() {
-        let has_files = segment.files.as_ref().is_none_or(|files| !files.is_empty());
-        if has_files && old.iter().all(|old| old.uuid != segment.uuid) {
-            let folder = after.indices_dir().join(segment.uuid.to_string());
-            write::sync_contents(&folder)
-                .await
-                .map_err(lance::Error::from)
-                .at(uri)?;
-            write::sync_folders_above(&folder, 1)
-                .await
-                .map_err(lance::Error::from)
-                .at(uri)?;
-        }
+    let how = how.index_names(names);
+    writable.optimize_indices(&how).await.at(uri)
+}
+
+/// The path of what `index` covers, if it is a scalar index on a field of a struct. When Lance starts
+/// a new segment of such an index, it looks for the field among the top-level columns.
+fn field_of_a_struct(dataset: &Dataset, index: &IndexMetadata) -> Option<String> {
+    let (schema, id) = (dataset.schema(), *index.fields.first()?);
+    let kind = &index.index_details.as_ref()?.type_url;
+    let is_scalar =
+        !kind.ends_with("VectorIndexDetails") && !kind.ends_with("InvertedIndexDetails");
+    let is_nested = schema.fields.iter().all(|column| column.id != id);
+    schema
+        .field_path(id)
+        .ok()
+        .filter(|_| is_scalar && is_nested)
+}
+
+async fn rebuild(dataset: &mut Dataset, index: IndexMetadata, column: &str) -> lance::Result<()> {
+    if dataset.unindexed_fragments(&index.name).await?.is_empty() {
+        return Ok(());
     }
+    let opened = dataset.open_scalar_index(column, &index.uuid, &NoOpMetricsCollector);
+    let parameters = opened.await?.derive_index_params()?;
+    let (columns, name) = ([column], Some(index.name));
+    let created = dataset.create_index(&columns, IndexType::Scalar, name, &parameters, true);
+    created.await?;
     Ok(())
 }
 

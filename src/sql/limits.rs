@@ -1,17 +1,15 @@
-//! The limits on a statement, and the stack that a statement within them needs.
+//! The limits on a statement.
 //!
 //! The parser limits how deeply parentheses nest, but builds `a OR b OR ..` in a loop, and cloning
 //! or dropping such a tree recurses. So the tokens are checked before there is a tree, with a
 //! generous bound; the tree is then measured exactly, and so is the plan.
 
-use std::future::{Future, poll_fn};
 use std::ops::ControlFlow;
-use std::pin::pin;
 
-use datafusion::common::tree_node::TreeNodeRecursion;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{plan_datafusion_err, plan_err};
 use datafusion::error::{DataFusionError, Result};
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::logical_expr::{self as logical, LogicalPlan, Operator};
 use datafusion::sql::sqlparser::ast::{Expr, Query, Select, TableFactor, Visit, Visitor};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
@@ -27,11 +25,10 @@ const MAX_PLAN_DEPTH: usize = 128;
 const MAX_TYPE_DEPTH: usize = 32;
 /// No expression of the permitted depth that people write has a longer run of tokens.
 const MAX_TOKEN_DEPTH: usize = 20 * MAX_EXPRESSION_DEPTH;
-
-/// Statements up to this depth in tokens are planned on the caller's stack.
-const SHALLOW: usize = 64;
-/// Address space only: pages that are not reached are never touched.
-const DEEP_STACK_BYTES: usize = 256 << 20;
+/// The levels of all the expressions on one path through a plan, which the optimizer may merge.
+const MAX_MERGED_DEPTH: usize = 10 * MAX_EXPRESSION_DEPTH;
+/// A step of a plan takes as much stack as this many levels of an expression.
+const LEVELS_OF_A_STEP: usize = 4;
 
 pub(super) fn check_size(sql: &str) -> Result<()> {
     if sql.len() > MAX_STATEMENT_BYTES {
@@ -225,38 +222,53 @@ impl Visitor for Measure {
     }
 }
 
-/// Refuses a plan whose operators would call each other too deeply while it runs.
-pub(super) fn check_plan(plan: &LogicalPlan) -> Result<()> {
-    check_plan_below(plan, 0)
+/// Refuses a plan that is too deep. Returns an estimate, from above, of the stack that optimizing
+/// and running it takes, in levels of an expression.
+pub(super) fn check_plan(plan: &LogicalPlan) -> Result<usize> {
+    check_plan_below(plan, 0, 0)
 }
 
-fn check_plan_below(plan: &LogicalPlan, above: usize) -> Result<()> {
+fn check_plan_below(plan: &LogicalPlan, mut steps: usize, mut levels: usize) -> Result<usize> {
     // An alias disappears, and a chain of unions becomes one operator.
     let is_free = matches!(plan, LogicalPlan::SubqueryAlias(_) | LogicalPlan::Union(_));
-    let depth = above + usize::from(!is_free);
-    if depth > MAX_PLAN_DEPTH {
+    steps += usize::from(!is_free);
+    if steps > MAX_PLAN_DEPTH {
         return plan_err!(
             "the query stacks too many joins, subqueries and views on one another; the limit is {MAX_PLAN_DEPTH} steps"
         );
     }
-    plan.apply_subqueries(|subquery| {
-        check_plan_below(subquery, depth).map(|()| TreeNodeRecursion::Continue)
+    let mut deepest = 0;
+    plan.apply_expressions(|expr| {
+        deepest = deepest.max(merged_depth(expr)?);
+        Ok(TreeNodeRecursion::Continue)
     })?;
-    plan.inputs()
-        .into_iter()
-        .try_for_each(|input| check_plan_below(input, depth))
-}
-
-/// Calls `work` on a stack that fits a statement whose tokens are `depth` deep.
-pub(super) fn with_stack<T>(depth: usize, work: impl FnOnce() -> T) -> T {
-    if depth <= SHALLOW {
-        return work();
+    levels += deepest + if is_free { 1 } else { LEVELS_OF_A_STEP };
+    if levels > MAX_MERGED_DEPTH {
+        return plan_err!(
+            "the query's expressions are too deep together; the limit is {MAX_MERGED_DEPTH} levels. IN (..) and CASE take any number of values"
+        );
     }
-    stacker::maybe_grow(DEEP_STACK_BYTES / 2, DEEP_STACK_BYTES, work)
+
+    deepest = levels;
+    plan.apply_subqueries(|subquery| {
+        deepest = deepest.max(check_plan_below(subquery, steps, levels)?);
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    for input in plan.inputs() {
+        deepest = deepest.max(check_plan_below(input, steps, levels)?);
+    }
+    Ok(deepest)
 }
 
-/// Polls `work` on a stack that fits a statement whose tokens are `depth` deep.
-pub(super) async fn on_stack<T>(depth: usize, work: impl Future<Output = T>) -> T {
-    let mut work = pin!(work);
-    poll_fn(|context| with_stack(depth, || work.as_mut().poll(context))).await
+/// The optimizer makes one chain of the operands of `AND` or `OR`, however they were grouped.
+fn merged_depth(expr: &logical::Expr) -> Result<usize> {
+    let (mut deepest, mut sum) = (0, 0);
+    expr.apply_children(|child| {
+        let depth = merged_depth(child)?;
+        (deepest, sum) = (depth.max(deepest), sum + depth);
+        Ok(TreeNodeRecursion::Continue)
+    })?;
+    let is_chain = matches!(expr, logical::Expr::BinaryExpr(binary)
+        if matches!(binary.op, Operator::And | Operator::Or));
+    Ok(if is_chain { sum } else { deepest + 1 })
 }

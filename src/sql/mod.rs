@@ -1,6 +1,7 @@
 //! Runs one SQL statement: ours where DataFusion has no safe hook, and DataFusion's otherwise.
 
 mod alter;
+mod deep;
 mod expressions;
 mod functions;
 mod index_kinds;
@@ -31,6 +32,7 @@ use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, ObjectName};
 
+pub(crate) use self::deep::DeepDefinitions;
 pub(crate) use self::functions::{SearchTable, is_function};
 pub(crate) use self::target::WriteTarget;
 use crate::error::without_credentials;
@@ -68,11 +70,11 @@ pub(crate) async fn run(
     let state = context.state();
     catalog::follow_settings(&state);
     let tokens = Tokens::new(sql, &state.config_options().sql_parser)?;
-    limits::on_stack(
-        tokens.depth(),
-        Box::pin(dispatch(context, state, tokens, allowed)),
-    )
-    .await
+    let depth = match DeepDefinitions::exist(&state) {
+        true => usize::MAX,
+        false => tokens.depth(),
+    };
+    deep::on_stack(depth, Box::pin(dispatch(context, state, tokens, allowed))).await
 }
 
 async fn dispatch(
@@ -129,8 +131,11 @@ async fn through_datafusion(
         return context.read_batch(settings::show(&options, &key.value.to_lowercase())?);
     }
     let plan = plan(&state, statement).await?;
-    limits::check_plan(&plan)?;
     allowed.verify_plan(&plan)?;
+    if !matches!(plan, LogicalPlan::Ddl(_) | LogicalPlan::Statement(_)) {
+        return deep::frame(state, plan);
+    }
+    DeepDefinitions::note(&state, limits::check_plan(&plan)?);
 
     match &plan {
         LogicalPlan::Ddl(DdlStatement::DropTable(DropTable { name, .. })) => {
@@ -155,19 +160,23 @@ async fn through_datafusion(
             if catalog::lance_schema(&state, &table.name).is_some() =>
         {
             return plan_err!(
-                "a Lance schema has no temporary tables and no SELECT INTO; write CREATE TABLE {} ..",
+                "a Lance schema does not take this form; write CREATE TABLE {} AS ..",
                 table.name
             );
         }
-        LogicalPlan::Ddl(_) | LogicalPlan::Statement(_) => {}
-        // Spares copying the session's state again.
-        _ => return Ok(DataFrame::new(state, plan)),
+        _ => {}
     }
-    context.execute_logical_plan(plan).await
+    // EXECUTE gives the plan that was prepared.
+    let (state, plan) = context.execute_logical_plan(plan).await?.into_parts();
+    deep::frame(state, plan)
 }
 
 async fn plan(state: &SessionState, statement: Statement) -> Result<LogicalPlan> {
-    let is_ours = |statement: &Statement| matches!(statement, Statement::Statement(inner) if matches!(**inner, ast::Statement::Merge(_) | ast::Statement::Update(_)));
+    let is_ours = |statement: &Statement| {
+        use ast::Statement::{Delete, Merge, Update};
+        matches!(statement, Statement::Statement(inner)
+            if matches!(**inner, Delete(_) | Merge(_) | Update(_)))
+    };
     match statement {
         Statement::Statement(statement) => dml::plan_statement(state, *statement).await,
         Statement::Explain(explain) if is_ours(&explain.statement) => {

@@ -9,18 +9,19 @@ use datafusion::common::{TableReference, plan_datafusion_err, plan_err};
 use datafusion::datasource::provider_as_source;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::LogicalPlanBuilder;
 use datafusion::logical_expr::planner::{
     PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
 };
+use datafusion::logical_expr::{LogicalPlanBuilder, TableSource};
 use datafusion::sql::parser::{CopyToSource, Statement};
 use datafusion::sql::sqlparser::ast::{
-    self, FromTable, Query, TableFactor, TableVersion, Visit, VisitMut, VisitorMut,
+    self, FromTable, Query, TableAlias, TableFactor, TableVersion, Visit, VisitMut, VisitorMut,
 };
 
 use super::functions::{self, SearchedTables};
 use super::parse::restore_version_clause;
 use super::{expressions, limits, versions};
+use crate::error::without_credentials;
 use crate::{LanceTableProvider, catalog};
 
 /// Checks `statement` against the limits, and gives `state` what it needs to plan it.
@@ -185,13 +186,31 @@ impl RelationPlanner for OldVersions {
             if let Some((.., table)) = self.0.iter().find(|old| old.0 == name && old.1 == *version)
             {
                 let source = provider_as_source(Arc::new(table.clone()));
-                let plan = LogicalPlanBuilder::scan(name, source, None)?.build()?;
-                return Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(
-                    plan,
-                    alias.clone(),
-                ))));
+                let manifest = table.table().opened().manifest();
+                let branch = manifest.branch.as_deref().unwrap_or("main");
+                let shown = without_credentials(&name.to_string());
+                let unique = format!("{shown}@{branch}:{}", manifest.version);
+                return plan_scan(source, unique, name, alias.clone());
             }
         }
         Ok(RelationPlanning::Original(Box::new(relation)))
     }
+}
+
+/// A scan of `source`, which the query knows as `alias` or else as `name`.
+///
+/// DataFusion takes scans of one name for the same rows, and then runs only one of two subqueries.
+/// So the scan itself gets a `unique` name, which no source with other rows may have.
+pub(super) fn plan_scan(
+    source: Arc<dyn TableSource>,
+    unique: String,
+    name: TableReference,
+    alias: Option<TableAlias>,
+) -> Result<RelationPlanning> {
+    let mut plan = LogicalPlanBuilder::scan(TableReference::bare(unique), source, None)?;
+    if alias.is_none() {
+        plan = plan.alias(name)?;
+    }
+    let planned = PlannedRelation::new(plan.build()?, alias);
+    Ok(RelationPlanning::Planned(Box::new(planned)))
 }

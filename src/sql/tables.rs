@@ -14,17 +14,16 @@ use datafusion::execution::SessionState;
 use datafusion::logical_expr::{
     EmptyRelation, Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, TableType,
 };
-use datafusion::prelude::DataFrame;
 use datafusion::sql::parser::Statement;
 use datafusion::sql::planner::NullOrdering;
 use datafusion::sql::sqlparser::ast::{
-    self, ColumnDef, ColumnOption, Ident, OrderByExpr, TableConstraint,
+    self, ColumnDef, ColumnOption, Ident, OrderByExpr, SelectItem, SetExpr, TableConstraint,
 };
 use lance::dataset::WriteMode;
 
 use super::parse::{CreateTable, Partition};
 use super::target::WriteTarget;
-use super::{expressions, limits, relations};
+use super::{deep, expressions, limits, relations};
 use crate::catalog::{self, LanceSchema};
 use crate::write::TableDefinition;
 
@@ -67,7 +66,7 @@ pub(super) async fn create(mut state: SessionState, table: CreateTable) -> Resul
         mode,
     }
     .plan(rows)?;
-    if let Err(error) = DataFrame::new(state, plan).collect().await {
+    if let Err(error) = deep::frame(state, plan)?.collect().await {
         let lost_race = if_not_exists && is_taken(&error) && schema.folder().contains(name).await?;
         if !lost_race {
             return Err(error);
@@ -99,11 +98,7 @@ async fn define(
     let primary_key = primary_key(state, &table.columns, &table.constraints)?;
     let declared = expressions::schema(state, table.columns).await?;
     let mut rows = match table.query {
-        Some(query) => {
-            let mut statement = Statement::Statement(Box::new(ast::Statement::Query(query)));
-            relations::open(state, &mut statement).await?;
-            state.statement_to_plan(statement).await?
-        }
+        Some(query) => Box::pin(plan_query(state, query)).await?,
         None => LogicalPlan::EmptyRelation(EmptyRelation {
             produce_one_row: false,
             schema: Arc::new(DFSchema::try_from(Arc::clone(&declared))?),
@@ -145,6 +140,47 @@ async fn define(
         .collect::<Result<_>>()?;
     definition.options = table.options.into_map();
     Ok((definition, rows))
+}
+
+/// DataFusion names an expression such as `sum(t.v)`, and a stored name cannot have a dot. Then the
+/// expressions are named as they were written.
+async fn plan_query(state: &mut SessionState, mut query: Box<ast::Query>) -> Result<LogicalPlan> {
+    let statement = |query| Statement::Statement(Box::new(ast::Statement::Query(query)));
+    limits::check_tree(&query)?;
+    let mut written = statement(query.clone());
+    relations::open(state, &mut written).await?;
+    let rows = state.statement_to_plan(written).await?;
+    let has_dot = (rows.schema().fields().iter()).any(|field| field.name().contains('.'));
+    if !has_dot {
+        return Ok(rows);
+    }
+    name_as_written(&mut query.body);
+    let mut named = statement(query);
+    relations::open(state, &mut named).await?;
+    state.statement_to_plan(named).await
+}
+
+fn name_as_written(body: &mut SetExpr) {
+    let items = match body {
+        SetExpr::Select(select) => &mut select.projection,
+        SetExpr::Query(query) => return name_as_written(&mut query.body),
+        SetExpr::SetOperation { left, .. } => return name_as_written(left),
+        _ => return,
+    };
+    for item in items {
+        let SelectItem::UnnamedExpr(expr) = &*item else {
+            continue;
+        };
+        let alias = match expr {
+            ast::Expr::Identifier(_) => None,
+            ast::Expr::CompoundIdentifier(parts) => parts.last().cloned(),
+            other => Some(Ident::with_quote('"', other.to_string().replace('.', "_"))),
+        };
+        if let Some(alias) = alias {
+            let expr = expr.clone();
+            *item = SelectItem::ExprWithAlias { expr, alias };
+        }
+    }
 }
 
 fn cast_to(rows: LogicalPlan, schema: &SchemaRef) -> Result<LogicalPlan> {

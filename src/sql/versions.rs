@@ -15,7 +15,7 @@ use lance::dataset::transaction::Operation;
 use super::expressions;
 use crate::error::{At, without_credentials};
 use crate::write::{self, Change, Ledger, Target};
-use crate::{LanceOptions, LanceTableProvider, TableVersion};
+use crate::{Error, LanceOptions, LanceTableProvider, TableVersion};
 
 /// The version of `dataset` that `clause` means.
 async fn find(
@@ -38,8 +38,11 @@ async fn find(
         },
         ast::TableVersion::TimestampAsOf(value) | ast::TableVersion::ForSystemTimeAsOf(value) => {
             let time = instant(state, expressions::constant(state, value)?);
-            let time = time
-                .ok_or_else(|| plan_datafusion_err!("TIMESTAMP AS OF takes a time, not {value}"))?;
+            let time = time.ok_or_else(|| {
+                plan_datafusion_err!(
+                    "TIMESTAMP AS OF takes a time such as '2026-01-31 12:00:00', not {value}"
+                )
+            })?;
             latest_at(dataset, time).await.map(TableVersion::Number)
         }
         other => plan_err!("{other} is not supported; use VERSION AS OF or TIMESTAMP AS OF"),
@@ -108,7 +111,23 @@ pub(super) async fn checkout(
     clause: &ast::TableVersion,
 ) -> Result<LanceTableProvider> {
     let version = find(state, table.table().opened(), clause).await?;
-    table.at_version(version).await
+    let wanted = match &version {
+        TableVersion::Number(number) => format!("version {number}"),
+        TableVersion::Tag(tag) => format!("tag '{tag}'"),
+        TableVersion::Latest => "version".to_owned(),
+    };
+    let name = without_credentials(table.table().uri());
+    table.at_version(version).await.map_err(|error| {
+        use lance::Error::{DatasetNotFound, NotFound, RefNotFound, VersionNotFound};
+        let is_missing = matches!(Error::find(&error), Some(Error::Lance { source, .. })
+            if matches!(**source, DatasetNotFound { .. } | NotFound { .. } | RefNotFound { .. } | VersionNotFound { .. }));
+        match is_missing {
+            true => plan_datafusion_err!(
+                "{name} has no {wanted}; lance_versions and lance_tags list what it has"
+            ),
+            false => error,
+        }
+    })
 }
 
 async fn dataset_at(

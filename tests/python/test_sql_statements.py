@@ -1,4 +1,4 @@
-"""pylance opens what the catalog, ALTER, version, upkeep and index statements leave behind."""
+"""pylance opens what each SQL statement leaves behind."""
 
 import lance
 import pyarrow as pa
@@ -6,7 +6,7 @@ import pytest
 
 CREATE = """
 CREATE TABLE t (id BIGINT PRIMARY KEY, kind TEXT, body TEXT, v FLOAT[2]) PARTITIONED BY (kind);
-INSERT INTO t SELECT value, 'k' || value % 2, 'word' || value, [value, 1] FROM range(40);
+INSERT INTO t SELECT value, 'k' || (value % 2), 'word' || value, [value, 1] FROM range(40);
 """
 
 
@@ -26,6 +26,12 @@ def rows(dataset):
         "CREATE OR REPLACE TABLE t AS SELECT id * 2 AS twice FROM t",
         "COPY (SELECT id + 100 AS id FROM t) TO 't.lance' OPTIONS (mode 'append')",
         "COPY (SELECT body FROM t) TO 't.lance' OPTIONS (mode 'overwrite')",
+        "DELETE FROM t WHERE id IN (SELECT id * 2 FROM t)",
+        "UPDATE t SET kind = 'k2', v = [0, 0] WHERE id > 30",
+        "MERGE INTO t USING range(35, 45) s ON id = value WHEN MATCHED THEN DELETE"
+        " WHEN NOT MATCHED THEN INSERT (id) VALUES (value)",
+        "TRUNCATE t; INSERT INTO t (id) VALUES (1)",
+        "INSERT INTO t (id, kind) VALUES (40, 'k0'); OPTIMIZE t; ANALYZE t",
         "ALTER TABLE t ADD COLUMN empty TEXT",
         "ALTER TABLE t ADD COLUMN size INT NOT NULL DEFAULT length(body)",
         "ALTER TABLE t DROP COLUMN kind",
@@ -44,7 +50,9 @@ def test_pylance_reads_the_same_rows(db, statement):
     ours = db.sql("SELECT * FROM t")
     dataset = opened(db)
     assert ours
-    theirs = [{k: v for k, v in row.items() if v is not None} for row in dataset.to_table().to_pylist()]
+    theirs = [
+        {k: v for k, v in row.items() if v is not None} for row in dataset.to_table().to_pylist()
+    ]
     ours = [{k: v for k, v in row.items() if v is not None} for row in ours]
     assert sorted(theirs, key=str) == sorted(ours, key=str)
     assert dataset.schema.names == [row["column_name"] for row in db.sql("DESCRIBE t")]
@@ -81,14 +89,20 @@ def test_pylance_uses_our_indexes(db):
 
 def test_we_search_the_indexes_of_pylance(db):
     vectors = pa.array([[float(n), 1.0] for n in range(40)], pa.list_(pa.float32(), 2))
-    table = pa.table({"id": range(40), "body": [f"word{n} " * (n + 1) + "fox" for n in range(40)], "v": vectors})
+    table = pa.table(
+        {"id": range(40), "body": [f"word{n} " * (n + 1) + "fox" for n in range(40)], "v": vectors}
+    )
     dataset = lance.write_dataset(table, db.table("t"))
     dataset.create_scalar_index("body", "INVERTED")
     dataset.create_index("v", "IVF_FLAT", metric="cosine", num_partitions=1)
 
     theirs = dataset.scanner(full_text_query="fox", limit=3).to_table()
-    ours = db.sql("SELECT id, _score FROM lance_fts('t', 'body', 'fox', k => 3, fast_search => true)")
+    ours = db.sql(
+        "SELECT id, _score FROM lance_fts('t', 'body', 'fox', k => 3, fast_search => true)"
+    )
     assert [row["id"] for row in ours] == theirs["id"].to_pylist()
     assert [row["_score"] for row in ours] == pytest.approx(theirs["_score"].to_pylist())
-    ours = db.sql("SELECT id FROM lance_vector_search('t', 'v', [20, 10], k => 1, fast_search => true)")
+    ours = db.sql(
+        "SELECT id FROM lance_vector_search('t', 'v', [20, 10], k => 1, fast_search => true)"
+    )
     assert ours == [{"id": 2}]

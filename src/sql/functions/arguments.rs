@@ -15,18 +15,21 @@ pub(super) struct Arguments {
 }
 
 impl Arguments {
-    /// Matches `given` to `parameters`, of which the first `positional` need no name.
+    /// Matches `given` to `parameters`, of which the first `positional` need no name. A column in
+    /// `given` is the name of the value after it.
     pub(super) fn bind(
         function: &'static str,
         parameters: &[&'static str],
         positional: usize,
         given: &[Expr],
     ) -> Result<Self> {
-        let mut values = HashMap::new();
-        for (at, argument) in given.iter().enumerate() {
+        let mut values: HashMap<&'static str, ScalarValue> = HashMap::new();
+        let mut given = given.iter();
+        while let Some(argument) = given.next() {
+            let at = values.len();
             let (parameter, value) = match argument {
-                Expr::Alias(named) => match parameters.iter().find(|name| **name == named.name) {
-                    Some(parameter) => (*parameter, named.expr.as_ref()),
+                Expr::Column(named) => match parameters.iter().find(|name| **name == named.name) {
+                    Some(parameter) => (*parameter, given.next()),
                     None => {
                         return plan_err!(
                             "{function} has no argument {}; it has {}",
@@ -36,7 +39,7 @@ impl Arguments {
                     }
                 },
                 value => match parameters.get(at).filter(|_| at < positional) {
-                    Some(parameter) => (*parameter, value),
+                    Some(parameter) => (*parameter, Some(value)),
                     None => {
                         return plan_err!(
                             "{function} takes {positional} unnamed arguments at most; write others as name => value"
@@ -44,7 +47,7 @@ impl Arguments {
                     }
                 },
             };
-            let Expr::Literal(value, _) = value else {
+            let Some(Expr::Literal(value, _)) = value else {
                 return plan_err!("argument {parameter} of {function} must be a constant");
             };
             if values.insert(parameter, value.clone()).is_some() {

@@ -22,9 +22,10 @@ use lance::Dataset;
 
 use super::arguments::Arguments;
 use super::session_state;
+use crate::dataset::fragment_sizes;
 use crate::error::{At, without_credentials};
 use crate::forward::forward_async;
-use crate::sql::expressions;
+use crate::sql::{deep, expressions};
 use crate::{LanceTableProvider, catalog};
 
 const UTC: &str = "+00:00";
@@ -184,18 +185,26 @@ fn lists(
 
 async fn versions(dataset: &Dataset) -> Result<Vec<ArrayRef>> {
     let versions = dataset.versions().await.at(dataset.uri())?;
-    let total = |key| {
-        numbers(
-            versions
-                .iter()
-                .map(|version| version.metadata.get(key)?.parse::<u64>().ok()),
-        )
+    let total = |key: &str| -> Vec<Option<u64>> {
+        let texts = versions.iter().map(|version| version.metadata.get(key));
+        texts.map(|text| text?.parse::<u64>().ok()).collect()
     };
+    let (mut rows, fragments) = (total("total_rows"), total("total_fragments"));
+    // The manifests of early writers, which come first, have no row counts or wrong ones.
+    for (version, rows) in versions.iter().zip(&mut rows) {
+        let old = Box::pin(dataset.checkout_version(version.version)).await;
+        let old = Arc::new(old.at(dataset.uri())?);
+        if old.manifest().writer_version.is_some() {
+            break;
+        }
+        let sizes = fragment_sizes(&old).await?.into_iter();
+        *rows = Some(sizes.map(|size| u64::from(size.rows - size.deleted)).sum());
+    }
     Ok(vec![
         numbers(versions.iter().map(|version| version.version)),
         times(versions.iter().map(|version| Some(version.timestamp))),
-        total("total_rows"),
-        total("total_fragments"),
+        numbers(rows.into_iter()),
+        numbers(fragments.into_iter()),
     ])
 }
 
@@ -222,7 +231,11 @@ impl ListingTable {
         let columns = match self.listing {
             Listing::Versions => versions(table.table().opened()).await?,
             Listing::Tags => tags(table.table().opened()).await?,
-            Listing::Fragments => self.fragments(state, &table).await?,
+            Listing::Fragments => {
+                // A level of an expression takes at least two characters.
+                let depth = self.filter.as_ref().map_or(0, |filter| filter.len() / 2);
+                deep::on_stack(depth, Box::pin(self.fragments(state, &table))).await?
+            }
         };
         let rows = RecordBatch::try_new(self.schema(), columns)?;
         Ok(MemorySourceConfig::try_new_exec(

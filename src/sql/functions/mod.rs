@@ -1,27 +1,30 @@
 //! The `lance_*` table functions.
 //!
 //! DataFusion calls a table function synchronously and refuses named arguments. [`Relations`] sees
-//! the call first, and passes each name on as an alias of its value.
+//! the call first, and passes each name on as a column before its value. An alias would be
+//! simplified away.
 
 mod arguments;
 mod listings;
 mod prefilter;
 mod search;
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use datafusion::catalog::{Session, TableFunction, TableFunctionImpl};
-use datafusion::common::{DFSchema, plan_datafusion_err, plan_err};
+use datafusion::common::{Column, DFSchema, TableReference, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::planner::{
-    PlannedRelation, RelationPlanner, RelationPlannerContext, RelationPlanning,
+    RelationPlanner, RelationPlannerContext, RelationPlanning,
 };
-use datafusion::logical_expr::{Expr, LogicalPlanBuilder, lit};
+use datafusion::logical_expr::{Expr, lit};
 use datafusion::sql::sqlparser::ast::{
     self, FunctionArg, FunctionArgExpr, ObjectName, TableFactor,
 };
 
+use super::relations;
 use listings::Listing;
 pub(super) use prefilter::BindPrefilters;
 use search::SearchFunction;
@@ -157,7 +160,8 @@ impl RelationPlanner for Relations {
         let Some((function, arguments)) = call(&relation) else {
             return Ok(RelationPlanning::Original(Box::new(relation)));
         };
-        let plan_argument = |argument: &FunctionArg| -> Result<Expr> {
+        let mut planned = Vec::new();
+        for argument in arguments {
             let Some((name, value)) = split(argument) else {
                 return plan_err!("{function} cannot take {argument} as an argument");
             };
@@ -165,16 +169,14 @@ impl RelationPlanner for Relations {
                 Some(text) => lit(text),
                 None => context.sql_to_expr(value.clone(), &DFSchema::empty())?,
             };
-            Ok(match name {
-                Some(name) => value.alias(name.to_ascii_lowercase()),
-                None => value,
-            })
-        };
-        let arguments = arguments.iter().map(plan_argument).collect::<Result<_>>()?;
+            let name = name.map(|name| Column::from_name(name.to_ascii_lowercase()));
+            planned.extend(name.map(Expr::Column));
+            planned.push(value);
+        }
         let source = context
             .context_provider()
-            .get_table_function_source(function, arguments)?;
-        let plan = LogicalPlanBuilder::scan(function, source, None)?.build()?;
+            .get_table_function_source(function, planned)?;
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(arguments);
         let alias = match relation {
             TableFactor::Table { alias, .. } | TableFactor::Function { alias, .. } => alias,
             _ => None,
@@ -186,8 +188,7 @@ impl RelationPlanner for Relations {
         {
             return plan_err!("the alias of {function} cannot rename columns; do that in SELECT");
         }
-        Ok(RelationPlanning::Planned(Box::new(PlannedRelation::new(
-            plan, alias,
-        ))))
+        let unique = format!("{function}#{hash:016x}");
+        relations::plan_scan(source, unique, TableReference::bare(function), alias)
     }
 }

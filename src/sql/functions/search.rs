@@ -188,7 +188,9 @@ impl SearchTable {
         };
         let prefilter = self.plan_prefilter(session, filters).await?;
         let search = SearchExec::new(dataset, self.search.clone(), schema, prefilter);
-        Ok(Arc::new(search))
+        Ok(Arc::new(
+            search.with_caches(Arc::clone(self.table.caches())),
+        ))
     }
 
     /// Scans for the ids of the rows that may be found, unless all may.

@@ -22,6 +22,8 @@ pub(super) use respell::restore_version_clause;
 use super::limits;
 use super::options::StatementOptions;
 
+const START_BYTES: usize = 256 << 10;
+
 /// One parsed statement.
 pub(super) enum Command {
     /// A statement that DataFusion's parser knows.
@@ -120,9 +122,20 @@ impl Tokens {
     pub(super) fn new(sql: &str, options: &SqlParserOptions) -> Result<Self> {
         limits::check_size(sql)?;
         let dialect = dialect(options)?;
-        let tokens = Tokenizer::new(dialect.as_ref(), sql).tokenize_with_location();
-        let mut tokens = tokens.map_err(ParserError::from)?;
-        tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+        let tokenize = |text: &str| {
+            let mut tokens = Vec::new();
+            let outcome =
+                Tokenizer::new(dialect.as_ref(), text).tokenize_with_location_into_buf(&mut tokens);
+            tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+            (tokens, outcome)
+        };
+        // Tokens take up to 90 times the memory of their text, so a long statement that is too deep
+        // is refused on its start alone if possible. That may end inside a token.
+        if sql.len() > START_BYTES {
+            limits::check_tokens(&tokenize(&sql[..sql.floor_char_boundary(START_BYTES)]).0)?;
+        }
+        let (tokens, outcome) = tokenize(sql);
+        outcome.map_err(ParserError::from)?;
         let tokens = respell::query_vectors(tokens);
         let depth = limits::check_tokens(&tokens)?;
         Ok(Self { tokens, depth })
@@ -163,11 +176,21 @@ impl Tokens {
         {
             tokens = respell::merge_wildcards(tokens);
         }
-        let mut statements = DFParserBuilder::new(tokens)
+        let has_version_clause = tokens.iter().any(respell::is_version_marker);
+        let statements = DFParserBuilder::new(tokens)
             .with_dialect(dialect.as_ref())
             .with_recursion_limit(options.recursion_limit)
             .build()?
-            .parse_statements()?;
+            .parse_statements();
+        let mut statements = match statements {
+            // The user did not write this token.
+            Err(error) if has_version_clause && error.to_string().contains("found: =>") => {
+                return plan_err!(
+                    "a version clause follows the name of a table that is read, before any alias"
+                );
+            }
+            other => other?,
+        };
         match (statements.pop_front(), statements.is_empty()) {
             (Some(statement), true) => Ok(Command::DataFusion(Box::new(statement))),
             (Some(_), false) => plan_err!("lance_sql runs one statement at a time"),

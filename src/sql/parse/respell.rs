@@ -59,6 +59,11 @@ fn version_clause(parser: &Parser) -> Option<(&'static str, &'static str)> {
     value_follows.then_some((phrase, marker))
 }
 
+/// Whether [`version_clauses`] put `token` in.
+pub(super) fn is_version_marker(token: &TokenWithSpan) -> bool {
+    is_word(&token.token, VERSION) || is_word(&token.token, TIMESTAMP)
+}
+
 /// Undoes [`version_clauses`] for one table of the parsed statement.
 pub(in crate::sql) fn restore_version_clause(table: &mut TableFactor) {
     let TableFactor::Table { args, version, .. } = table else {
@@ -164,22 +169,30 @@ pub(super) fn merge_wildcards(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> 
 /// Joins the query vector of each search into one string, if it is a list of plain numbers. Planning
 /// each number as an expression would take about as long as the search.
 pub(super) fn query_vectors(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
-    let is_call = |pair: &[TokenWithSpan]| {
-        matches!(&pair[0].token, Token::Word(word)
-            if pair[1].token == Token::LParen && functions::takes_vector(&word.value))
-    };
-    let mut from = 0;
-    while let Some(call) = tokens[from..].windows(2).position(is_call) {
-        from += call + 2;
+    let takes_vector =
+        |name: &Token| matches!(name, Token::Word(word) if functions::takes_vector(&word.value));
+    // The tokens before `kept` are done. Those from `next` on have not been looked at.
+    let (mut kept, mut next) = (0, 0);
+    while next < tokens.len() {
         // The usual place: after a table and a column of one token each.
-        if let Some([_, first, _, second, rest @ ..]) = tokens.get(from..)
-            && (&first.token, &second.token) == (&Token::Comma, &Token::Comma)
-            && let Some((text, length)) = list_of_numbers(rest)
-        {
-            let joined = TokenWithSpan::new(Token::SingleQuotedString(text), rest[0].span);
-            tokens.splice(from + 4..from + 4 + length, [joined]);
+        let list = match &tokens[..kept] {
+            [.., name, open, _, first, _, second]
+                if [&open.token, &first.token, &second.token]
+                    == [&Token::LParen, &Token::Comma, &Token::Comma]
+                    && takes_vector(&name.token) =>
+            {
+                list_of_numbers(&tokens[next..])
+            }
+            _ => None,
+        };
+        tokens.swap(kept, next);
+        next += list.as_ref().map_or(1, |(_, length)| *length);
+        if let Some((text, _)) = list {
+            tokens[kept].token = Token::SingleQuotedString(text);
         }
+        kept += 1;
     }
+    tokens.truncate(kept);
     tokens
 }
 

@@ -55,6 +55,12 @@ async fn a_bucket_prefix_is_a_schema() {
         rows(ours, "SELECT * FROM lake.a, lake.ab").await,
         ["again 2"]
     );
+
+    rows(theirs, r#"CREATE TABLE lake."Größe [1]" AS SELECT 5 AS n"#).await;
+    assert_eq!(rows(ours, TABLES).await, ["Größe [1]", "a", "ab"]);
+    assert_eq!(rows(ours, r#"SELECT n FROM lake."Größe [1]""#).await, ["5"]);
+    rows(ours, r#"DROP TABLE lake."Größe [1]""#).await;
+    assert_eq!(rows(theirs, TABLES).await, ["a", "ab"]);
 }
 
 #[tokio::test]

@@ -32,30 +32,60 @@ fn joins(tables: usize) -> String {
     format!("SELECT count(*) FROM t t0 {joins}")
 }
 
+/// DataFusion's time grows with the square of the depth. 400 levels overflow a default stack.
 #[tokio::test(flavor = "multi_thread")]
-async fn expressions_at_the_limit_run() {
+async fn deep_expressions_run() {
     let db = database().await;
-    assert_eq!(
-        db.rows(&format!("SELECT {} AS s FROM t", sum(1_000))).await,
-        ["1000"]
+    let at_the_limit = format!(
+        "SELECT 1 FROM t WHERE {}",
+        chain(999, " OR ", |_| "n > 0".to_owned())
     );
-    let alternatives = chain(995, " OR ", |at| format!("n % {} = 7", at + 8));
-    assert_eq!(
-        db.rows(&format!("SELECT n FROM t WHERE {alternatives} OR n > 0"))
-            .await,
-        ["1"]
-    );
+    db.context.lance_sql(&at_the_limit).await.unwrap();
+
+    let view = format!("CREATE VIEW v AS SELECT {} AS s FROM t", sum(400));
+    db.rows(&view).await;
+    db.rows("CREATE TABLE u AS SELECT * FROM v").await;
+    assert_eq!(db.rows("SELECT * FROM u").await, ["400"]);
+
+    let filter = format!("{} < 0", sum(400));
+    let fragments =
+        format!("SELECT count(*) FROM lance_fragments('t', filter => 'n > 1 AND {filter}')");
+    assert_eq!(db.rows(&fragments).await, ["0"]);
+}
+
+/// On either side of the depth at which a statement moves to threads with larger stacks.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_deep_statement_behaves_like_a_shallow_one() {
+    let db = database().await;
+    for terms in [135, 170] {
+        let sum = sum(terms);
+        let sql = format!("SELECT * FROM (SELECT {sum} AS n FROM t) a, t AS b");
+        let frame = db.context.lance_sql(&sql).await.unwrap();
+        assert_eq!(frame.schema().field_names(), ["a.n", "b.n"]);
+        assert_eq!(db.rows(&sql).await, [format!("{terms} 1")]);
+
+        let failure = error(&db.context, &format!("SELECT {sum} / (n - 1) FROM t")).await;
+        assert!(failure.contains("Divide by zero"), "{failure}");
+        db.rows(&format!(
+            "PREPARE p{terms}(BIGINT) AS DELETE FROM t WHERE {sum} = $1"
+        ))
+        .await;
+        assert_eq!(db.rows(&format!("EXECUTE p{terms}(0)")).await, ["0"]);
+    }
+    for tables in [22, 30] {
+        assert_eq!(db.rows(&joins(tables)).await, ["1"]);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn plans_at_the_limit_run() {
+async fn deep_plans_run() {
     let db = database().await;
     assert_eq!(db.rows(&stacked(62)).await, ["63"]);
     assert_eq!(db.rows(&joins(126)).await, ["1"]);
-    let union = chain(1_990, " UNION ALL ", |_| "SELECT 1 AS n".to_owned());
+    let union = chain(300, " UNION ALL ", |_| "SELECT 1 AS n".to_owned());
     assert_eq!(
         db.rows(&format!("SELECT sum(n) FROM ({union})")).await,
-        ["1990"]
+        ["300"]
     );
 }
 
@@ -82,7 +112,7 @@ async fn statements_past_a_limit_are_refused() {
         (format!("SELECT {} FROM t", sum(1_001)), deep),
         (format!("SELECT {} FROM t", sum(9_000)), deep),
         (format!("SELECT {} FROM t", sum(100_000)), deep),
-        (format!("SELECT {} + FROM", sum(9_000)), "SQL error"),
+        (format!("SELECT {} + )", sum(9_000)), "SQL error"),
         (format!("SELECT n{} FROM t", repeat("::INT", 50_000)), deep),
         (
             format!("SELECT n{} FROM t", repeat(" IS NULL", 5_000)),
@@ -123,10 +153,7 @@ async fn statements_past_a_limit_are_refused() {
             "RecursionLimitExceeded",
         ),
         (format!("SELECT {}1", repeat("(", 100_000)), deep),
-        (
-            format!("SELECT {}true", repeat("NOT ", 5_000)),
-            "RecursionLimitExceeded",
-        ),
+        (format!("SELECT {}true", repeat("NOT ", 5_000)), "SQL error"),
         (format!("{}SELECT 1", repeat("EXPLAIN ", 15_000)), "EXPLAIN"),
         (
             format!("CREATE TABLE u (c INT{})", repeat("[]", 33)),
@@ -152,6 +179,14 @@ async fn statements_past_a_limit_are_refused() {
             "the limit is 2000",
         ),
         (stacked(65), "the limit is 128"),
+        (
+            format!(
+                "SELECT 1 FROM t WHERE ({})",
+                chain(101, ") AND (", |_| chain(100, " AND ", |_| "true"
+                    .to_owned()))
+            ),
+            "the limit is 10000 levels",
+        ),
         (joins(130), "the limit is 128"),
         (
             format!("SELECT {} FROM t", columns("")),

@@ -123,7 +123,7 @@ async fn a_subset_of_fragments_is_searched_alone() {
     let db = Database::new().await;
     db.rows(
         "CREATE TABLE t WITH (max_rows_per_file = 10, enable_stable_row_ids = true) AS \
-         SELECT value AS id, CAST([value, 0] AS FLOAT[2]) AS v, 'w' || value % 10 AS s FROM range(30) ORDER BY id",
+         SELECT value AS id, CAST([value, 0] AS FLOAT[2]) AS v, 'w' || (value % 10) AS s FROM range(30) ORDER BY id",
     )
     .await;
     for index in [

@@ -216,3 +216,21 @@ async fn a_timestamp_means_the_version_that_was_the_latest_then() {
     let error = error(&db.context, &as_of(versions[1].timestamp.to_rfc3339())).await;
     assert!(error.contains("between 1 and 3 were removed"), "{error}");
 }
+
+#[tokio::test]
+async fn versions_of_early_writers_are_counted() {
+    let db = Database::new().await;
+    let dataset = write_with_lance(&db, WriteParams::default()).await;
+    let mut manifest = dataset.manifest().clone();
+    manifest.writer_version = None;
+    for fragment in Arc::make_mut(&mut manifest.fragments) {
+        fragment.physical_rows = None;
+    }
+    let store = dataset.object_store(None).await.unwrap();
+    let path = &dataset.manifest_location().path;
+    lance_table::io::commit::write_manifest_file_to_path(&store, &mut manifest, None, path, None)
+        .await
+        .unwrap();
+    let counted = db.rows("SELECT num_rows FROM lance_versions('t')").await;
+    assert_eq!(counted, ["6"]);
+}
