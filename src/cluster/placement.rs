@@ -32,9 +32,10 @@ use crate::{LancePhysicalCodec, write};
 const COMMIT_NODE: &str = "LanceCommitExec";
 /// A plan with none of these is not worth sending.
 const LANCE_NODES: [&str; 3] = ["LanceScanExec", "LanceSearchExec", "LanceWriteExec"];
-const ALWAYS_SAFE: [&str; 20] = [
+const ALWAYS_SAFE: [&str; 21] = [
     "AggregateExec",
     "BoundedWindowAggExec",
+    "BufferExec",
     "CoalescePartitionsExec",
     "CooperativeExec",
     "CrossJoinExec",

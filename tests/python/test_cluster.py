@@ -156,6 +156,12 @@ def test_statements_give_the_same_rows_wherever_they_run(db, cluster, hash_joins
     assert cluster.sql(db, script) == db.sql(script)
     assert 8 <= cluster.jobs() < 15
 
+    # Storage order stands in for the sort, which changes the plan's nodes.
+    jobs = cluster.jobs()
+    ordered = "SELECT id FROM t WHERE k = 2 ORDER BY id"
+    assert cluster.sql(db, ordered) == db.sql(ordered)
+    assert cluster.jobs() == jobs + 1
+
     changes = "DELETE FROM u WHERE k IN (SELECT k FROM t); UPDATE u SET k = k + 1; OPTIMIZE u"
     cluster.sql(db, changes)
     assert db.sql("SELECT k FROM u ORDER BY k") == [{"k": 9}, {"k": 11}]
