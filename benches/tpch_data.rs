@@ -13,9 +13,9 @@ use tpchgen::generators::{
 
 const BATCH_ROWS: usize = 8192;
 
-pub type Batches = Box<dyn Iterator<Item = RecordBatch> + Send>;
+pub(crate) type Batches = Box<dyn Iterator<Item = RecordBatch> + Send>;
 
-pub const TABLES: [&str; 8] = [
+pub(crate) const TABLES: [&str; 8] = [
     "region", "nation", "supplier", "customer", "part", "partsupp", "orders", "lineitem",
 ];
 
@@ -32,7 +32,7 @@ macro_rules! table {
 }
 
 /// The batches of one of [`TABLES`]; none for any other name.
-pub fn batches(name: &str, scale: f64) -> Batches {
+pub(crate) fn batches(name: &str, scale: f64) -> Batches {
     match name {
         "region" => {
             table!(RegionGenerator, scale, r_regionkey: long, r_name: text, r_comment: text)

@@ -10,6 +10,7 @@ mod compare;
 mod data;
 mod planning;
 mod remote;
+#[expect(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/integration/s3_server.rs"]
 mod s3_server;
 mod suites;

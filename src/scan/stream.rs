@@ -32,6 +32,8 @@ use crate::stats::{ZONE_ROWS, zones_of};
 const LOCAL_MORSEL_ZONES: usize = 4;
 const REMOTE_MORSEL_ZONES: usize = 32;
 const MOST_FETCH_BYTES: usize = 8 << 20;
+/// From an object store, this much takes less time to read needlessly than a second request does.
+const SMALL_FETCH_BYTES: usize = 4 << 20;
 const MOST_FETCHES_AHEAD: usize = 8;
 
 /// What one partition is to do.
@@ -206,6 +208,14 @@ impl Reader {
             .iter()
             .flat_map(|measured| measured.step.columns.clone())
             .collect();
+        if !self.is_local && !columns.is_empty() {
+            let both = [&columns[..], &self.plan.spec.output].concat();
+            if fragment.reader.width(&both).await? * all.len()
+                <= SMALL_FETCH_BYTES.min(self.fetch_bytes)
+            {
+                columns = both;
+            }
+        }
         columns.sort_unstable();
         columns.dedup();
         self.fetch_early(&fragment, columns, &all, &mut held)
