@@ -48,7 +48,8 @@ async fn by_partition(table: &Scratch) -> BTreeMap<i64, Vec<i64>> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn each_partition_keeps_its_input_order_in_as_few_fragments_as_it_needs() {
-    let shapes: [(fn(i64) -> i64, _, _); 5] = [
+    type Part = fn(i64) -> i64;
+    let shapes: [(Part, _, _); 5] = [
         (|id| id % 7, "", 7),
         (|id| id / 5000, "", 5),
         (|id| id % 97, "OPTIONS (write_buffer_size '100000')", 97),
