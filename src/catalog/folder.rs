@@ -96,6 +96,16 @@ impl Folder {
         Ok(format!("{folder}{separator}{name}{SUFFIX}{query}"))
     }
 
+    /// Whether `uri` is where the table `name` is.
+    pub(super) fn is_place_of(&self, name: &str, uri: &str) -> bool {
+        let place = |uri: &str| {
+            let url = lance_io::object_store::uri_to_url(uri).ok()?;
+            Some(url.as_str().trim_end_matches('/').to_owned())
+        };
+        let own = self.table_uri(name).ok().and_then(|own| place(&own));
+        own.is_some() && own == place(uri)
+    }
+
     pub(super) async fn open(&self, name: &str) -> Result<Option<LanceTableProvider>> {
         if !is_table_name(name) || self.contains_now(name) == Some(false) {
             return Ok(None);

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::Folder;
 use crate::forward::forward_async;
-use crate::sql;
+use crate::{LanceTableProvider, sql};
 
 /// Serves each dataset of a folder as it is when a statement is planned. Views and tables that
 /// were registered live beside them, in memory, and come first.
@@ -114,7 +114,11 @@ impl SchemaProvider for LanceSchema {
                 "a Lance schema holds no in-memory tables: run CREATE TABLE through `lance_sql`, or register '{name}' in another schema"
             );
         }
-        if self.is_dataset(&name) {
+        // CREATE EXTERNAL TABLE may just have made the dataset of that name.
+        let lance = table.downcast_ref::<LanceTableProvider>();
+        let is_same =
+            lance.is_some_and(|lance| self.folder.is_place_of(&name, lance.table().uri()));
+        if !is_same && self.is_dataset(&name) {
             return exec_err!("table '{name}' already exists");
         }
         self.registered.register_table(name, table)

@@ -119,7 +119,12 @@ async fn deregistering_deletes_nothing() {
     let db = Database::new().await;
     db.rows("CREATE TABLE t AS SELECT 1 AS n").await;
     let provider = Arc::new(LanceTableProvider::open(&db.uri("t")).await.unwrap());
-    assert!(db.context.register_table("t", provider.clone()).is_err());
+    db.rows("CREATE TABLE taken AS SELECT 2 AS n").await;
+    assert!(
+        db.context
+            .register_table("taken", provider.clone())
+            .is_err()
+    );
     db.context.register_table("alias", provider).unwrap();
 
     assert!(db.context.deregister_table("alias").unwrap().is_some());
