@@ -1,4 +1,5 @@
-//! Peak memory of a streaming write at one and at ten times the rows, each in a process of its own.
+//! What a streaming write adds to peak memory, at one and at ten times the rows, each in a process
+//! of its own.
 
 use std::process::Command;
 use std::time::Instant;
@@ -21,7 +22,7 @@ const MEMORY_LIMIT: usize = 512_000_000;
 pub(super) fn report(scale: f64) {
     println!(
         "\none stream of rows\n{:>10} {:>6} {:>8} {:>8} {:>9}",
-        "partitions", "rows", "peak MB", "seconds", "fragments"
+        "partitions", "rows", "added MB", "seconds", "fragments"
     );
     let repeats = (scale / SAMPLE_SCALE).ceil() as usize;
     for (parts, times) in [(1, 1), (1, 10), (PARTS, 1), (PARTS, 10), (MANY_PARTS, 1)] {
@@ -53,7 +54,8 @@ pub(super) async fn measure(parts: i64, repeats: usize) {
             SessionContext::new_with_config_rt(SessionConfig::new(), runtime.build_arc().unwrap());
         builder = builder.with_context(context.task_ctx());
     }
-    let started = Instant::now();
+    // The generator keeps 300 MB of text.
+    let (before, started) = (kilobytes("VmRSS:"), Instant::now());
     let written = builder
         .execute_stream(RecordBatchIterator::new(batches, schema))
         .await;
@@ -61,17 +63,16 @@ pub(super) async fn measure(parts: i64, repeats: usize) {
         started.elapsed().as_secs_f64(),
         written.unwrap().count_fragments(),
     );
-    let peak = peak_kilobytes().map_or("unknown".to_owned(), |peak| {
-        (peak * 1024 / 1_000_000).to_string()
-    });
+    let peak = kilobytes("VmHWM:")
+        .zip(before)
+        .map(|(peak, before)| (peak - before) * 1024 / 1_000_000);
+    let peak = peak.map_or("unknown".to_owned(), |peak| peak.to_string());
     println!("{peak:>8} {seconds:8.1} {fragments:9}");
 }
 
 /// Known only on Linux.
-fn peak_kilobytes() -> Option<u64> {
+fn kilobytes(label: &str) -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let peak = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:"))?;
+    let peak = status.lines().find_map(|line| line.strip_prefix(label))?;
     peak.split_whitespace().next()?.parse().ok()
 }
