@@ -87,6 +87,10 @@ impl PageReader {
         self.file.fetch(ranges, self.file.usual_gap()).await
     }
 
+    pub(super) fn stored_bytes(&self) -> u64 {
+        self.layout.stored_bytes
+    }
+
     /// The first row of each page after the first.
     pub(super) fn page_starts(&self) -> impl Iterator<Item = u32> {
         self.layout

@@ -278,6 +278,10 @@ impl FragmentReader {
             _ => Source::Lance,
         };
         let width = match self.data_type(column).primitive_width() {
+            // The page reader holds bytes as they are stored.
+            _ if let Source::Pages(reader) = &source => {
+                reader.stored_bytes().div_ceil(self.rows.max(1).into()) as usize
+            }
             Some(width) => width,
             None if stored.field.is_blob() => BLOB_BYTES,
             None => {

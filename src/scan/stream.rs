@@ -30,11 +30,12 @@ use crate::error::At;
 use crate::stats::{ZONE_ROWS, zones_of};
 
 const LOCAL_MORSEL_ZONES: usize = 4;
-const REMOTE_MORSEL_ZONES: usize = 32;
-const MOST_FETCH_BYTES: usize = 8 << 20;
+const REMOTE_MORSEL_ZONES: usize = 64;
+const LOCAL_FETCH_BYTES: usize = 8 << 20;
+const REMOTE_FETCH_BYTES: usize = 16 << 20;
 /// From an object store, this much takes less time to read needlessly than a second request does.
-const SMALL_FETCH_BYTES: usize = 4 << 20;
-const MOST_FETCHES_AHEAD: usize = 8;
+const SMALL_FETCH_BYTES: usize = 2 << 20;
+const FETCHES_AHEAD: usize = 4;
 
 /// What one partition is to do.
 #[derive(Clone)]
@@ -89,9 +90,15 @@ impl Work {
         let buffer_bytes = options.io_buffer_size.div_ceil(self.partitions);
         // A filtered limit may be met at any moment, and what was read ahead would be wasted.
         let stops_early = limit.is_some() && !plan.all_rows_match;
-        let ahead = match is_local || stops_early {
-            true => 1,
-            false => (buffer_bytes / (2 * MOST_FETCH_BYTES)).clamp(1, MOST_FETCHES_AHEAD),
+        let ahead = if is_local || stops_early {
+            1
+        } else {
+            FETCHES_AHEAD
+        };
+        // Filter columns and output columns each run ahead.
+        let fetch_bytes = match is_local {
+            true => buffer_bytes.min(LOCAL_FETCH_BYTES),
+            false => (buffer_bytes / (2 * FETCHES_AHEAD)).min(REMOTE_FETCH_BYTES),
         };
         let context = Arc::new(ReadContext::new(
             Arc::clone(dataset),
@@ -120,7 +127,7 @@ impl Work {
             batch_rows: options
                 .batch_size
                 .unwrap_or(task.session_config().batch_size()),
-            fetch_bytes: buffer_bytes.min(MOST_FETCH_BYTES),
+            fetch_bytes,
             is_local,
             learns: limit.is_none(),
             plan,

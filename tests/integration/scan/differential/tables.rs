@@ -28,9 +28,10 @@ fn rows_for(random: &mut StdRng, schema: &Schema, ids: std::ops::Range<i64>) -> 
     let arrays = schema
         .fields()
         .iter()
-        .map(|field| match field.name().as_str() {
-            "id" => longs(ids.clone()),
-            _ => random::column(random, field.data_type(), rows, longest),
+        .map(|field| match field.is_nullable() {
+            // `id`, and the columns computed from it.
+            false => longs(ids.clone()),
+            true => random::column(random, field.data_type(), rows, longest),
         });
     RecordBatch::try_new(Arc::new(schema.clone()), arrays.collect()).unwrap()
 }
