@@ -9,7 +9,7 @@ use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray}
 use datafusion::common::{ScalarValue, exec_err};
 use datafusion::datasource::MemTable;
 use datafusion::error::Result;
-use datafusion::prelude::{DataFrame, SessionContext};
+use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 use datafusion_lance::DataFrameExt as Ours;
 use futures::{Stream, TryStreamExt};
 use lance_datafusion::dataframe::DataFrameExt as Theirs;
@@ -64,7 +64,9 @@ fn sorted_rows(rows: i64, groups: i64) -> Result<DataFrame> {
     let starts = (0..rows).step_by(BATCH_ROWS as usize);
     let batches = starts.map(batch).collect::<Result<Vec<_>, _>>()?;
     let table = MemTable::try_new(batch(0)?.schema(), vec![batches])?;
-    SessionContext::new().read_table(Arc::new(table))
+    // Lance's grouper would read two partitions in any order, and emit a group twice.
+    let config = SessionConfig::new().with_target_partitions(1);
+    SessionContext::new_with_config(config).read_table(Arc::new(table))
 }
 
 /// A number that depends on every key and on the size of its group.
