@@ -416,3 +416,34 @@ async fn batch_and_buffer_sizes_take_effect() {
         7
     );
 }
+
+#[tokio::test]
+async fn a_providers_own_options_turn_skipping_off() {
+    let mut stored = Stored::new(counting(3 * ZONE)).await.analyzed().await;
+    stored.index("v", BuiltinIndexType::BTree).await.unwrap();
+    let read = async |change: fn(&mut LanceOptions), filter: &str, metric: &str| {
+        let mut options = LanceOptions::default();
+        change(&mut options);
+        let ctx = session_with(stored.provider().await.with_options(options));
+        run(&ctx, &format!("SELECT * FROM t WHERE {filter}"))
+            .await
+            .metric(metric)
+    };
+    let changes: [fn(&mut LanceOptions); 3] = [
+        |options| options.use_statistics = false,
+        |options| options.use_scalar_indexes = false,
+        |options| options.late_materialization = false,
+    ];
+    let effects = [
+        ("k = 5", "rows_read"),
+        ("v = 5", "rows_read"),
+        ("k % 99999 = 5", "bytes_read"),
+    ];
+    for (change, (filter, metric)) in changes.into_iter().zip(effects) {
+        let (on, off) = (
+            read(|_| {}, filter, metric).await,
+            read(change, filter, metric).await,
+        );
+        assert!(off > on + 2 * ZONE as usize - 1, "{filter}: {on} and {off}");
+    }
+}

@@ -47,6 +47,7 @@ async fn check(seed: u64) -> usize {
         }
         case.change(step).await;
     }
+    case.index_by_seed(seed).await;
     case.change_statistics(seed).await;
     let mut options = LanceOptions::default();
     options.string_views = case.random.random_bool(0.7);

@@ -39,7 +39,8 @@ fn rows_for(random: &mut StdRng, schema: &Schema, ids: std::ops::Range<i64>) -> 
 impl Case {
     pub(super) async fn new(seed: u64) -> Self {
         let mut random = StdRng::seed_from_u64(seed);
-        let version = [V2_2, V2_1, V2_2, V2_0, V2_2, Legacy][seed as usize % 6];
+        // Six seeds go through all the types, and each round meets other versions.
+        let version = [V2_2, V2_1, V2_2, V2_0, V2_2, Legacy][(seed + seed / 6) as usize % 6];
         let mut types: Vec<_> = random::flat_types()
             .into_iter()
             .chain(random::other_types())
@@ -48,12 +49,13 @@ impl Case {
         types.retain(|t| {
             version != Legacy || !matches!(t, DataType::Dictionary(..) | DataType::Struct(_))
         });
-        // Successive seeds go through all the types.
         let chosen = types
             .iter()
             .cycle()
             .skip(seed as usize * 5)
             .take(5)
+            // Nor does 2.0 keep NULL structs.
+            .filter(|t| version != V2_0 || !matches!(t, DataType::Struct(_)))
             .chain([&DataType::Utf8]);
         let fields = chosen
             .enumerate()
@@ -210,6 +212,34 @@ impl Case {
         let made = self.stored.index(column.name(), kind.clone()).await;
         self.history
             .push(format!("{kind:?} on {}: {}", column.name(), made.is_ok()));
+    }
+
+    /// Twelve seeds go through each kind of index, over some fragments and over all.
+    pub(super) async fn index_by_seed(&mut self, seed: u64) {
+        use BuiltinIndexType::{BTree, Bitmap, BloomFilter, LabelList, NGram, ZoneMap};
+        let kind =
+            [BTree, Bitmap, ZoneMap, BloomFilter, NGram, LabelList][seed as usize % 6].clone();
+        let schema = Schema::from(self.stored.dataset.schema());
+        let wanted = match kind {
+            LabelList => DataType::new_list(DataType::Int64, true),
+            _ => DataType::Utf8,
+        };
+        // Legacy files have fewer types, and a change may have dropped the column.
+        let Some(column) = schema
+            .fields()
+            .iter()
+            .rfind(|field| *field.data_type() == wanted)
+        else {
+            return;
+        };
+        self.history.push(format!("{kind:?} on {}", column.name()));
+        self.stored.index(column.name(), kind).await.unwrap();
+        if (seed / 6).is_multiple_of(2) {
+            let first = self.next_id;
+            self.next_id += 200;
+            let rows = rows_for(&mut self.random, &schema, first..self.next_id);
+            self.stored.append(rows).await;
+        }
     }
 
     pub(super) async fn change_statistics(&mut self, seed: u64) {
