@@ -98,6 +98,7 @@ impl LanceTableProvider {
     }
 
     /// Scans only the fragments with these ids. Pin the table too: a later version may lack them.
+    /// `TRUNCATE` and `INSERT OVERWRITE` scan nothing, so they still empty the whole table.
     #[must_use]
     pub fn with_fragments(self, ids: impl IntoIterator<Item = u64>) -> Self {
         let ids = ids.into_iter().filter_map(|id| u32::try_from(id).ok());

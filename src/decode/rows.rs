@@ -57,10 +57,7 @@ impl Rows {
     pub(crate) fn ranges(&self) -> Vec<Range<u32>> {
         match self {
             Self::Run(run) => vec![run.clone()],
-            Self::Picked(rows) => {
-                let runs = rows.chunk_by(|a, b| a + 1 == *b);
-                runs.map(|run| run[0]..run[0] + run.len() as u32).collect()
-            }
+            Self::Picked(rows) => runs_of(rows).collect(),
         }
     }
 
@@ -128,6 +125,11 @@ impl Rows {
     }
 }
 
+fn runs_of(rows: &[u32]) -> impl Iterator<Item = Range<u32>> {
+    let runs = rows.chunk_by(|a, b| a + 1 == *b);
+    runs.map(|run| run[0]..run[0] + run.len() as u32)
+}
+
 /// Some of the values of one chunk or page, by their position in it.
 #[derive(Debug, Clone)]
 pub(super) enum Picks<'a> {
@@ -169,9 +171,9 @@ impl<'a> Picks<'a> {
         match self {
             Self::Run(run) => vec![run.clone()],
             Self::Picked { rows, first_row } => {
-                let runs = rows.chunk_by(|a, b| a + 1 == *b);
-                let starts = runs.map(|run| ((run[0] - first_row) as usize, run.len()));
-                starts.map(|(start, len)| start..start + len).collect()
+                let position = |row: u32| (row - first_row) as usize;
+                let runs = runs_of(rows).map(|run| position(run.start)..position(run.end));
+                runs.collect()
             }
         }
     }

@@ -21,7 +21,7 @@ use datafusion::physical_plan::joins::{HashExpr, HashTableLookupExpr};
 use parking_lot::Mutex;
 
 use super::spec::{columns_of, replace_columns};
-use super::tabulated::Tabulated;
+use super::tabulated::{Tabulated, with_null_verdict};
 use crate::decode::{Decoded, FragmentReader, Held, Rows};
 use crate::stats::Predicate;
 
@@ -171,8 +171,7 @@ impl Verdicts {
             self.passes[last.min(values[row] as usize)]
         });
         match codes.nulls() {
-            Some(valid) if self.null_passes => &passes | &!valid.inner(),
-            Some(valid) => &passes & valid.inner(),
+            Some(valid) => with_null_verdict(&passes, valid, self.null_passes),
             None => passes,
         }
     }

@@ -7,8 +7,8 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
-use arrow::buffer::BooleanBuffer;
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, new_null_array};
+use arrow::buffer::{BooleanBuffer, NullBuffer};
 use arrow::compute::{cast, max, min};
 use arrow::datatypes::{DataType, Int32Type, Int64Type};
 use datafusion::error::Result;
@@ -40,12 +40,10 @@ impl Tabulated {
     ) -> Result<BooleanBuffer> {
         if let Some(passes) = self.look_up(&values) {
             return Ok(match values.nulls() {
-                Some(valid)
-                    if judge(arrow::array::new_null_array(values.data_type(), 1))?.value(0) =>
-                {
-                    &passes | &!valid.inner()
+                Some(valid) => {
+                    let null_passes = judge(new_null_array(values.data_type(), 1))?.value(0);
+                    with_null_verdict(&passes, valid, null_passes)
                 }
-                Some(valid) => &passes & valid.inner(),
                 None => passes,
             });
         }
@@ -144,6 +142,18 @@ impl Tabulated {
         verdicts.push(OUTSIDE);
         (self.first, self.verdicts, self.rows_judged) = (*range.start(), verdicts, 0);
         Ok(())
+    }
+}
+
+/// Verdicts that were looked up by value, with those on what lies under NULLs put right.
+pub(super) fn with_null_verdict(
+    passes: &BooleanBuffer,
+    valid: &NullBuffer,
+    null_passes: bool,
+) -> BooleanBuffer {
+    match null_passes {
+        true => passes | &!valid.inner(),
+        false => passes & valid.inner(),
     }
 }
 
