@@ -118,6 +118,11 @@ impl LanceScanExec {
         )
     }
 
+    /// Whether it is one partition because the order of its rows matters.
+    pub(super) fn stays_whole(&self) -> bool {
+        self.stays_whole
+    }
+
     /// No node above casts a column and keeps its statistics.
     pub(super) fn never_cast(&self) -> Self {
         Self {

@@ -1,7 +1,7 @@
 //! Optimizer rules that tell each scan what it cannot see from where it stands.
 //!
 //! A scan is right without them. They let it use every dynamic filter that is sound, report exact
-//! bounds, and keep storage order under an OFFSET.
+//! bounds, and keep storage order under every LIMIT and OFFSET.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -21,12 +21,12 @@ use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::joins::HashJoinExec;
-use datafusion::physical_plan::limit::GlobalLimitExec;
+use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::union::UnionExec;
-use datafusion::physical_plan::{ExecutionPlan, with_new_children_if_necessary};
+use datafusion::physical_plan::{ExecutionPlan, Partitioning, with_new_children_if_necessary};
 
 use super::dynamic::Origin;
 use super::exec::LanceScanExec;
@@ -59,8 +59,8 @@ enum Vetting {
 impl PhysicalOptimizerRule for Vetting {
     fn optimize(&self, plan: Plan, _config: &ConfigOptions) -> Result<Plan> {
         match self {
-            Self::Before => keep_offsets_in_order(mark_uncast_scans(plan)?),
-            Self::After => vet_filters(plan, &SoundFilters::new()),
+            Self::Before => keep_offsets_in_order(mark_uncast_scans(plan)?, false),
+            Self::After => vet_filters(keep_whole_scans_in_order(plan)?, &SoundFilters::new()),
         }
     }
 
@@ -93,21 +93,43 @@ fn mark_uncast_scans(plan: Plan) -> Result<Plan> {
 }
 
 /// DataFusion tells a scan of a LIMIT, but not of an OFFSET alone.
-fn keep_offsets_in_order(plan: Plan) -> Result<Plan> {
-    let rewritten = plan.transform_down(|node| {
-        let limit = node
-            .downcast_ref::<GlobalLimitExec>()
-            .filter(|limit| limit.fetch().is_none());
-        Ok(
-            match limit.and_then(|limit| limit.input().downcast_ref::<LanceScanExec>()) {
-                Some(scan) => Transformed::yes(
-                    Arc::clone(&node).with_new_children(vec![scan.in_storage_order()])?,
-                ),
-                None => Transformed::no(node),
-            },
-        )
+fn keep_offsets_in_order(plan: Plan, is_under_offset: bool) -> Result<Plan> {
+    if let (Some(scan), true) = (plan.downcast_ref::<LanceScanExec>(), is_under_offset) {
+        return Ok(scan.in_storage_order());
+    }
+    let limit = plan.downcast_ref::<GlobalLimitExec>();
+    let is_under_offset = limit.is_some_and(|limit| limit.fetch().is_none())
+        || (is_under_offset && plan.is::<ProjectionExec>());
+    let keep = |child| keep_offsets_in_order(child, is_under_offset).map(Transformed::yes);
+    Ok(plan.map_children(keep)?.data)
+}
+
+/// DataFusion deals batches out among threads to compute columns, even those of a scan that is
+/// one partition for the sake of its order.
+fn keep_whole_scans_in_order(plan: Plan) -> Result<Plan> {
+    let rewritten = plan.transform_up(|node| {
+        let input = node.downcast_ref::<ProjectionExec>().map(|it| it.input());
+        match input.and_then(|input| input.downcast_ref::<RepartitionExec>()) {
+            Some(dealer)
+                if matches!(dealer.partitioning(), Partitioning::RoundRobinBatch(_))
+                    && is_in_storage_order(dealer.input()) =>
+            {
+                let input = vec![Arc::clone(dealer.input())];
+                node.with_new_children(input).map(Transformed::yes)
+            }
+            _ => Ok(Transformed::no(node)),
+        }
     })?;
     Ok(rewritten.data)
+}
+
+fn is_in_storage_order(plan: &Plan) -> bool {
+    let keeps_order =
+        plan.is::<ProjectionExec>() || plan.is::<GlobalLimitExec>() || plan.is::<LocalLimitExec>();
+    match plan.downcast_ref::<LanceScanExec>() {
+        Some(scan) => scan.stays_whole(),
+        None => keeps_order && plan.children().into_iter().all(is_in_storage_order),
+    }
 }
 
 /// `from_above` are the filters that are sound for the output of `plan`.

@@ -10,6 +10,7 @@ mod random;
 mod requests;
 mod skipping;
 mod statistics;
+mod storage_order;
 
 use std::sync::Arc;
 

@@ -204,31 +204,6 @@ async fn a_limit_opens_only_the_fragments_it_needs() {
     assert_eq!((found.rows.len(), found.metric("fragments_read")), (2, 10));
 }
 
-#[tokio::test(flavor = "multi_thread")]
-async fn limits_and_offsets_keep_storage_order() {
-    let stored = Stored::in_fragments(counting(6 * ZONE), ZONE).await;
-    let last = ["49149", "49150", "49151"];
-    assert_eq!(
-        rows(
-            &stored.plain().await,
-            "SELECT k FROM t LIMIT 9 OFFSET 49149"
-        )
-        .await,
-        last
-    );
-    assert_eq!(
-        rows(
-            &stored.plain().await,
-            "SELECT k + 0 FROM t LIMIT 9 OFFSET 49149"
-        )
-        .await,
-        last
-    );
-    let found = run(&stored.installed().await, "SELECT k FROM t OFFSET 49149").await;
-    assert_eq!(found.rows, last);
-    assert!(found.explained().contains("partitions=1"));
-}
-
 #[tokio::test]
 async fn a_structs_field_is_read_and_pruned_alone() {
     let mut random = StdRng::seed_from_u64(0);
