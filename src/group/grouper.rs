@@ -140,7 +140,10 @@ impl Running {
             }
             None => Step::Next,
         };
-        let mut runs = partition(&keys)?.ranges().into_iter();
+        let mut runs = match keys.iter().all(is_constant) {
+            true => Vec::new().into_iter(),
+            false => partition(&keys)?.ranges().into_iter(),
+        };
         let first_run = runs.next().unwrap_or(0..batch.num_rows());
         let values = batch.project(&self.value_columns)?;
         if step == Step::Next {
@@ -198,6 +201,20 @@ impl Running {
             describe(previous)
         )
     }
+}
+
+/// Whether `column` is known to hold one value, from a look at its bytes that is far cheaper than
+/// finding where values change. Most batches of a large group do.
+fn is_constant(column: &ArrayRef) -> bool {
+    let Some(width) = column.data_type().primitive_width() else {
+        return false;
+    };
+    let data = column.to_data();
+    let bytes = &data.buffers()[0][data.offset() * width..][..data.len() * width];
+    let shifted = bytes.len() - width;
+    data.null_count() == 0
+        && bytes[..width] == bytes[shifted..]
+        && bytes[width..] == bytes[..shifted]
 }
 
 /// Counts the buffers that the current group keeps alive, each once however many slices share it.

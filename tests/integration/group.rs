@@ -167,6 +167,19 @@ async fn unsorted_input_is_an_error_that_names_the_key() {
 }
 
 #[tokio::test]
+async fn a_batch_is_one_group_only_if_every_key_is_the_same() {
+    let ctx = SessionContext::new();
+    let keys = [Some(5), Some(7), Some(7), Some(8), Some(7), Some(0), None];
+    let all = batches(&[&keys]).remove(0);
+    let of = |start, rows| groups(frame(&ctx, vec![vec![all.slice(start, rows)]]), &["k"]);
+    assert_eq!(of(1, 2).await.unwrap(), ["7: [1, 2]"]);
+    assert_eq!(of(1, 3).await.unwrap(), ["7: [1, 2]", "8: [3]"]);
+    assert!(of(1, 4).await.is_err());
+    // A NULL is stored as zero.
+    assert_eq!(of(5, 2).await.unwrap(), ["0: [5]", "NULL: [6]"]);
+}
+
+#[tokio::test]
 async fn no_key_is_ever_emitted_twice() {
     let ctx = SessionContext::new();
     let mut random = StdRng::seed_from_u64(7);
