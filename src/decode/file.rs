@@ -25,7 +25,7 @@ const TAIL_BLOCKS: u64 = 4;
 
 /// What is wrong with bytes that do not decode.
 #[derive(Debug)]
-pub(super) struct Damage(String);
+pub(crate) struct Damage(String);
 
 pub(super) fn damage(what: &str) -> Damage {
     Damage(what.to_owned())

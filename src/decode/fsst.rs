@@ -3,19 +3,19 @@
 use super::file::{Damage, damage};
 
 /// The next byte stands for itself.
-const ESCAPE: u8 = 255;
+pub(crate) const ESCAPE: u8 = 255;
 const SYMBOL_BYTES: usize = 8;
 const MAGIC: &[u8] = b"TSSF";
 
 #[derive(Debug)]
-pub(super) struct SymbolTable {
+pub(crate) struct SymbolTable {
     symbols: [[u8; SYMBOL_BYTES]; 256],
     lengths: [u8; 256],
 }
 
 impl SymbolTable {
     /// A header, the symbols, then their lengths. `None` if the writer left the strings as they are.
-    pub(super) fn parse(bytes: &[u8]) -> Result<Option<Box<Self>>, Damage> {
+    pub(crate) fn parse(bytes: &[u8]) -> Result<Option<Box<Self>>, Damage> {
         let invalid = || damage("an FSST symbol table is invalid");
         let (header @ [count, _, _, flags, ..], body) =
             bytes.split_first_chunk::<8>().ok_or_else(invalid)?;
@@ -43,6 +43,12 @@ impl SymbolTable {
         table.symbols[..count].copy_from_slice(symbols.as_chunks().0);
         table.lengths[..count].copy_from_slice(lengths);
         Ok(Some(table))
+    }
+
+    /// Each code with its symbol, which is empty if the code is unused.
+    pub(crate) fn symbols(&self) -> impl Iterator<Item = (u8, &[u8])> {
+        let entries = (0..ESCAPE).zip(self.symbols.iter().zip(self.lengths));
+        entries.map(|(code, (symbol, length))| (code, &symbol[..usize::from(length)]))
     }
 
     /// Expands `codes` to the start of `out`. Afterwards `starts[i]` is where the text of `codes[i]`

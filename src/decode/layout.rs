@@ -33,9 +33,11 @@ pub(super) struct PageSpec {
 
 /// `google.protobuf.Any`, which wraps a page's layout.
 #[derive(Clone, PartialEq, Message)]
-struct Any {
+pub(crate) struct Any {
+    #[prost(string, tag = "1")]
+    pub(crate) type_url: String,
     #[prost(bytes, tag = "2")]
-    value: Vec<u8>,
+    pub(crate) value: Vec<u8>,
 }
 
 impl ColumnLayout {
@@ -91,7 +93,7 @@ fn parse_footer(footer: &[u8], slot: u32) -> Result<(Range<u64>, bool), Damage> 
 }
 
 /// The little-endian integer of `N` bytes at `at`. Bytes past the end count as zero.
-pub(super) fn integer<const N: usize>(bytes: &[u8], at: usize) -> u64 {
+pub(crate) fn integer<const N: usize>(bytes: &[u8], at: usize) -> u64 {
     let bytes = bytes.iter().skip(at).take(N);
     bytes
         .rev()

@@ -22,5 +22,7 @@ mod words;
 
 pub(crate) use context::{MetadataCache, ReadColumn, ReadContext};
 pub(crate) use fragment::{FragmentReader, Held};
+pub(crate) use fsst::{ESCAPE, SymbolTable};
+pub(crate) use layout::{Any, integer};
 pub(crate) use page::Decoded;
 pub(crate) use rows::Rows;

@@ -11,7 +11,7 @@ use arrow::compute::concat_batches;
 use arrow::datatypes::DataType;
 use datafusion::common::{Result, ScalarValue, internal_datafusion_err, internal_err};
 use lance_table::format::Fragment;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::data_file::{ClosedFile, OpenFile};
 use super::spool::{batch_bytes, buffer_size};
@@ -25,6 +25,8 @@ const JOINED_BYTES: usize = 1 << 20;
 const QUEUED_BYTES: usize = 32 << 20;
 /// The most files that all the cutters of a write have under way, unless that is fewer than two each.
 const FILES_UNDER_WAY: usize = 32;
+/// How many files that share a queue may be ending their pages at a time.
+const PAGE_ENDS_UNDER_WAY: usize = 4;
 /// The most that a file is assumed to shrink in encoding, when it is cut by size.
 const BEST_COMPRESSION: f64 = 8.0;
 
@@ -35,8 +37,20 @@ pub(super) struct Label {
     pub(super) bucket: Option<u32>,
 }
 
+impl Label {
+    /// For the rows with `key`, whose first value is their bucket if the table has buckets.
+    pub(super) fn of(stage: &Stage, key: &[ScalarValue], group: usize) -> Self {
+        let bucket = match (stage.target.layout.bucket, key.first()) {
+            (Some(_), Some(ScalarValue::UInt32(bucket))) => *bucket,
+            _ => None,
+        };
+        Self { group, bucket }
+    }
+}
+
 pub(super) struct Cutter {
     stage: Arc<Stage>,
+    cutters: usize,
     buffer: usize,
     queue: Arc<Semaphore>,
     queue_bytes: u32,
@@ -68,6 +82,7 @@ impl Cutter {
         let narrow = fields.any(|field| has_narrow_dictionary(field.data_type()));
         Self {
             stage: Arc::clone(stage),
+            cutters,
             buffer,
             queue: Arc::new(Semaphore::new(queue_bytes)),
             queue_bytes: queue_bytes as u32,
@@ -81,6 +96,14 @@ impl Cutter {
             compression: 1.0,
             closing: VecDeque::new(),
             finished: vec![],
+        }
+    }
+
+    /// Another cutter, which shares this one's queue.
+    pub(super) fn sibling(&self) -> Self {
+        Self {
+            queue: Arc::clone(&self.queue),
+            ..Self::new(&self.stage, self.cutters)
         }
     }
 
@@ -99,6 +122,17 @@ impl Cutter {
         self.small_size.bytes += bytes;
         if self.small_size.rows >= JOINED_ROWS || self.small_size.bytes >= JOINED_BYTES {
             self.write_small().await?;
+        }
+        Ok(())
+    }
+
+    /// Has the rows so far written as pages, so that the current file holds on to none of them.
+    pub(super) async fn end_pages(&mut self) -> Result<()> {
+        self.write_small().await?;
+        let permit = self.enqueue(self.queue_bytes as usize / PAGE_ENDS_UNDER_WAY);
+        let permit = permit.await?;
+        if let Some(file) = &self.open {
+            file.end_pages(permit);
         }
         Ok(())
     }
@@ -156,11 +190,7 @@ impl Cutter {
 
     async fn send(&mut self, batch: RecordBatch) -> Result<()> {
         let (rows, bytes) = (batch.num_rows(), batch_bytes(&batch));
-        let share = u32::try_from(bytes)
-            .unwrap_or(u32::MAX)
-            .min(self.queue_bytes);
-        let permit = Arc::clone(&self.queue).acquire_many_owned(share).await;
-        let permit = permit.map_err(|closed| internal_datafusion_err!("{closed}"))?;
+        let permit = self.enqueue(bytes).await?;
         let file = match &mut self.open {
             Some(file) => file,
             none => none.insert(self.stage.start_file(self.label.bucket, self.buffer)),
@@ -174,6 +204,13 @@ impl Cutter {
         self.open_size.bytes += bytes;
         self.stage.metrics.rows.add(rows);
         Ok(())
+    }
+
+    /// Waits until the queue has room for `bytes`, or is empty.
+    async fn enqueue(&mut self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        let share = bytes.min(self.queue_bytes as usize) as u32;
+        let permit = Arc::clone(&self.queue).acquire_many_owned(share).await;
+        permit.map_err(|closed| internal_datafusion_err!("{closed}"))
     }
 
     async fn close(&mut self) -> Result<()> {

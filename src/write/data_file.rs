@@ -4,10 +4,8 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::UInt64Type;
-use datafusion::common::{DataFusionError, Result, exec_datafusion_err, internal_err};
-use datafusion::execution::SendableRecordBatchStream;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use futures::{StreamExt, TryStreamExt};
+use datafusion::common::{DataFusionError, Result, internal_err};
+use futures::StreamExt;
 use lance::dataset::WriteParams;
 use lance::dataset::progress::NoopFragmentWriteProgress;
 use lance::dataset::write::{PRIMARY_BASE_ID, TargetBaseInfo, write_fragments_internal};
@@ -22,7 +20,7 @@ use tokio::task::JoinHandle;
 use uuid::Uuid;
 
 use super::encode::FileEncoder;
-use super::ledger::{Recorder, StagedFile, sidecars_of};
+use super::ledger::{Recorder, StagedFile, cancelled, sidecars_of};
 use super::spool::without_slack;
 use super::stage::cooperative;
 use super::sync::{sync_contents, sync_file};
@@ -36,6 +34,8 @@ const BYTES_PER_COLUMN: usize = 8 << 20;
 enum Message {
     /// The permit is the batch's share of the queue.
     Rows(RecordBatch, OwnedSemaphorePermit),
+    /// The rows so far are to be written. The permit is kept until they are.
+    EndPages(OwnedSemaphorePermit),
     /// Without it, the end of the messages means that the write was cancelled.
     End,
 }
@@ -114,6 +114,11 @@ impl OpenFile {
         Ok(sent.is_ok())
     }
 
+    /// If the file has failed, its next rows or closing it tell why.
+    pub(super) fn end_pages(&self, permit: OwnedSemaphorePermit) {
+        let _ = self.rows.send(Message::EndPages(permit));
+    }
+
     pub(super) fn close(self) -> ClosedFile {
         // If the task has failed, it has its own error to report.
         let _ = self.hand_over.send(self.statistics);
@@ -149,31 +154,14 @@ async fn write(
     cache: usize,
 ) -> Result<Fragment> {
     let (uri, progress) = (target.uri(), &target.params.progress);
-    let batches = futures::stream::unfold(messages, |mut messages| async {
-        match messages.recv().await {
-            Some(Message::Rows(batch, _permit)) => Some((Ok(batch), messages)),
-            Some(Message::End) => None,
-            None => Some((
-                Err(exec_datafusion_err!("the write was cancelled")),
-                messages,
-            )),
-        }
-    });
-    let batches = RecordBatchStreamAdapter::new(Arc::clone(&target.schema), batches.fuse());
-    let (batches, schema) = (Box::pin(batches), &target.spec.schema);
     progress.begin(&Fragment::new(0)).await.at(uri)?;
-    // These two parameters steer Lance's own file writer.
-    let asks_for_lance =
-        target.params.file_writer_options.is_some() || target.params.write_progress.is_some();
-    let (mut fragments, written_schema) =
-        if FileEncoder::supports(schema, target.file_version) && !asks_for_lance {
-            let fragment = encode(&target, &base, batches, cache).await?;
-            (vec![fragment], None)
-        } else {
-            let (fragments, schema) = encode_with_lance(&target, &base, batches, cache).await?;
-            (fragments, Some(schema))
-        };
-    let schema = written_schema.as_ref().unwrap_or(schema);
+    let (mut fragments, written_schema) = if target.has_own_encoder() {
+        (vec![encode(&target, &base, messages, cache).await?], None)
+    } else {
+        let (fragments, schema) = encode_with_lance(&target, &base, messages, cache).await?;
+        (fragments, Some(schema))
+    };
+    let schema = written_schema.as_ref().unwrap_or(&target.spec.schema);
     let mut statistics = collected.await.ok();
     let mut paths = vec![];
     for file in fragments.iter().flat_map(|fragment| &fragment.files) {
@@ -185,9 +173,7 @@ async fn write(
                 .take()
                 .map(|collector| collector.finish(file, schema)),
         };
-        recorder
-            .send(staged)
-            .map_err(|_| exec_datafusion_err!("the write was cancelled"))?;
+        recorder.send(staged).map_err(|_| cancelled())?;
         paths.push(path);
     }
     let (Some(fragment), [path]) = (fragments.pop(), paths.as_slice()) else {
@@ -220,16 +206,23 @@ async fn write(
 async fn encode(
     target: &Target,
     base: &TargetBaseInfo,
-    mut batches: SendableRecordBatchStream,
+    mut messages: UnboundedReceiver<Message>,
     cache: usize,
 ) -> Result<Fragment> {
     let (uri, name) = (target.uri(), format!("{}.lance", Uuid::new_v4().simple()));
     let (store, path) = (&base.object_store, data_folder(base).join(name.as_str()));
     let output = store.create(&path).await.at(uri)?;
-    let mut file =
-        FileEncoder::new(output, &target.spec.schema, page_bytes(target, cache)).at(uri)?;
-    while let Some(batch) = batches.try_next().await? {
-        file.push(&batch).await.at(uri)?;
+    let (schema, page_bytes) = (&target.spec.schema, page_bytes(target, cache));
+    let mut file = FileEncoder::new(output, schema, &target.symbols, page_bytes).at(uri)?;
+    loop {
+        match messages.recv().await.ok_or_else(cancelled)? {
+            Message::Rows(batch, permit) => {
+                drop(permit);
+                file.push(&batch).await.at(uri)?;
+            }
+            Message::EndPages(_permit) => file.end_pages().await.at(uri)?,
+            Message::End => break,
+        }
     }
     let base_id = Some(base.base_id).filter(|id| *id != PRIMARY_BASE_ID);
     let finished = file.finish(&name, base_id).await;
@@ -244,7 +237,7 @@ async fn encode(
 async fn encode_with_lance(
     target: &Target,
     base: &TargetBaseInfo,
-    batches: SendableRecordBatchStream,
+    messages: UnboundedReceiver<Message>,
     cache: usize,
 ) -> Result<(Vec<Fragment>, Schema)> {
     let mut options = (target.params.file_writer_options.clone()).unwrap_or_default();
@@ -252,10 +245,17 @@ async fn encode_with_lance(
     options.data_cache_bytes.get_or_insert(cache as u64);
     // Lance would copy every array, in case it is a slice of a large one.
     options.keep_original_array.get_or_insert(true);
-    let batches = batches.map(|batch| {
-        let batch = batch?;
+    let batches = futures::stream::try_unfold(messages, |mut messages| async {
+        let batch = loop {
+            match messages.recv().await.ok_or_else(cancelled)? {
+                Message::Rows(batch, _) => break batch,
+                Message::EndPages(_) => {}
+                Message::End => return Ok(None),
+            }
+        };
         let columns = batch.columns().iter().map(without_slack).collect();
-        Ok(RecordBatch::try_new(batch.schema(), columns)?)
+        let batch = RecordBatch::try_new(batch.schema(), columns)?;
+        Ok(Some((batch, messages)))
     });
     let params = WriteParams {
         max_rows_per_file: u32::MAX as usize,
@@ -271,7 +271,7 @@ async fn encode_with_lance(
         Arc::clone(&target.location.store),
         &target.location.root,
         target.spec.schema.clone(),
-        cooperative(Arc::clone(&target.schema), batches),
+        cooperative(Arc::clone(&target.schema), batches.fuse()),
         params,
         (base.base_id != PRIMARY_BASE_ID).then(|| vec![base.clone()]),
     );

@@ -243,16 +243,35 @@ mod tests {
         assert_eq!(groups((batch, mixed)), expected);
     }
 
+    struct Recorder(parking_lot::Mutex<Vec<String>>);
+
+    impl log::Log for Recorder {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+
+        fn log(&self, record: &log::Record) {
+            self.0.lock().push(record.args().to_string());
+        }
+
+        fn flush(&self) {}
+    }
+
     #[test]
-    fn keys_that_the_kernels_lack_give_the_same_groups() {
+    fn keys_that_the_kernels_lack_give_the_same_groups_and_say_so() {
+        static LOG: Recorder = Recorder(parking_lot::Mutex::new(Vec::new()));
+        log::set_logger(&LOG).unwrap();
+        log::set_max_level(log::LevelFilter::Info);
         let keys = [1, 2, 3, 3, 2, 1];
         let offsets = Vec::from_iter(0..=6);
         let maps = MapArray::new_from_strings(["k"; 6].into_iter(), &numbers(&keys), &offsets);
         let maps: ArrayRef = Arc::new(maps.unwrap());
-        assert!(matches!(
-            KeyIndex::for_keys(&[Arc::clone(&maps)]),
-            Ok(KeyIndex::Scalars(_))
-        ));
         assert_eq!(groups(split(maps)), groups(split(numbers(&keys))));
+        let mut lines = LOG.0.lock().clone();
+        lines.retain(|line| line.starts_with("partitioning row by row"));
+        assert!(
+            matches!(&lines[..], [line] if line.contains("Map")),
+            "{lines:?}"
+        );
     }
 }

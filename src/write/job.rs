@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::array::{AsArray, BinaryArray, RecordBatch, UInt64Array};
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
-use datafusion::common::{Result, exec_datafusion_err, internal_err};
+use datafusion::common::{Result, internal_err};
 use datafusion::execution::TaskContext;
 use datafusion::execution::config::SessionConfig;
 use datafusion::physical_expr::EquivalenceProperties;
@@ -20,7 +20,7 @@ use tokio::sync::mpsc::WeakUnboundedSender;
 
 use super::commit_exec::LanceCommitExec;
 use super::input_order::InputOrder;
-use super::ledger::{Ledger, Recorder, StagedFile};
+use super::ledger::{Ledger, Recorder, StagedFile, cancelled};
 use super::spec::{self, WriteSpec};
 use super::target::Target;
 use super::write_exec::LanceWriteExec;
@@ -77,7 +77,6 @@ pub(crate) fn with_config(context: &TaskContext, config: SessionConfig) -> Arc<T
 /// `None` if there is no commit node above, in this process.
 pub(super) fn shared_recorder(context: &TaskContext) -> Result<Option<Recorder>> {
     let shared = context.session_config().get_extension::<SharedLedger>();
-    let cancelled = || exec_datafusion_err!("the write was cancelled");
     shared
         .map(|shared| shared.0.upgrade().ok_or_else(cancelled))
         .transpose()

@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use datafusion::common::Result;
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use futures::StreamExt;
 use lance_io::object_store::ObjectStore;
 use lance_object_store::path::Path;
@@ -22,6 +22,11 @@ use crate::stats::{self, FileStats};
 pub(super) const CONCURRENT_REQUESTS: usize = 32;
 
 pub(super) type Recorder = UnboundedSender<StagedFile>;
+
+/// What a writer reports when its ledger or its rows have gone.
+pub(super) fn cancelled() -> DataFusionError {
+    exec_datafusion_err!("the write was cancelled")
+}
 
 pub(super) struct StagedFile {
     pub(super) store: Arc<ObjectStore>,

@@ -132,6 +132,10 @@ impl Stage {
             .collect())
     }
 
+    pub(super) fn writes_locally(&self) -> bool {
+        (self.bases.iter()).all(|base| base.object_store.has_direct_local_paths())
+    }
+
     pub(super) fn start_file(&self, bucket: Option<u32>, cache: usize) -> OpenFile {
         let turn = self.files_started.fetch_add(1, Ordering::Relaxed);
         let base = self.bases[turn % self.bases.len()].clone();

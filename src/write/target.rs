@@ -21,6 +21,7 @@ use lance_table::format::{BasePath, DataFile};
 
 use super::convert::Converter;
 use super::definition::TableDefinition;
+use super::encode::{FileEncoder, RecentSymbols};
 use super::history::{check_schema, version_of};
 use super::layout::Layout;
 use super::settings::{BaseRef, Settings, TableOptions};
@@ -53,6 +54,8 @@ pub(crate) struct Target {
     pub(super) schema: SchemaRef,
     pub(super) layout: Layout,
     pub(super) file_version: ConcreteFileVersion,
+    /// One for each column.
+    pub(super) symbols: Vec<Arc<RecentSymbols>>,
 }
 
 impl fmt::Debug for Target {
@@ -198,12 +201,21 @@ impl Target {
         Ok(Arc::new(Self {
             layout: Layout::of(&schema)?,
             file_version: spec.settings.file_version.unwrap_or_default().resolve(),
+            symbols: schema.fields().iter().map(|_| Arc::default()).collect(),
             spec,
             location,
             dataset,
             params,
             schema,
         }))
+    }
+
+    /// Whether [`FileEncoder`] writes the data files, as opposed to Lance's writer.
+    pub(super) fn has_own_encoder(&self) -> bool {
+        // These two parameters steer Lance's writer.
+        self.params.file_writer_options.is_none()
+            && self.params.write_progress.is_none()
+            && FileEncoder::supports(&self.spec.schema, self.file_version)
     }
 
     pub(crate) fn uri(&self) -> &str {

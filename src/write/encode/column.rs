@@ -15,6 +15,7 @@ use lance_encoding::format::pb::ColumnEncoding;
 use lance_encoding::repdef::RepDefBuilder;
 
 use super::page;
+use super::text::RecentSymbols;
 use crate::write::spool::{used_bytes, without_slack};
 
 /// Pages of this size are read as fast as larger ones, and keep a writer's memory small.
@@ -28,6 +29,7 @@ pub(super) struct Column {
     lance: Box<dyn FieldEncoder>,
     /// `None` if every page is Lance's to encode.
     flat: Option<Arc<Field>>,
+    symbols: Arc<RecentSymbols>,
     /// Its position in the file.
     index: u32,
     page_bytes: usize,
@@ -43,6 +45,7 @@ impl Column {
         field: &Field,
         index: u32,
         lance: Box<dyn FieldEncoder>,
+        symbols: &Arc<RecentSymbols>,
         page_bytes: usize,
     ) -> Self {
         use DataType::{Binary, LargeBinary, LargeUtf8, Utf8};
@@ -53,6 +56,7 @@ impl Column {
         Self {
             lance,
             flat: (is_flat && !is_tuned).then(|| Arc::new(field.clone())),
+            symbols: Arc::clone(symbols),
             index,
             page_bytes,
             arrays: vec![],
@@ -93,8 +97,9 @@ impl Column {
         {
             let (field, column_idx, row_number) = (Arc::clone(field), self.index, self.first_row);
             self.first_row += rows as u64;
+            let symbols = Arc::clone(&self.symbols);
             let task = SpawnedTask::spawn(async move {
-                page::encode(&field, &arrays).map(|(data, description)| EncodedPage {
+                page::encode(&field, &arrays, &symbols).map(|(data, description)| EncodedPage {
                     data,
                     description,
                     num_rows: rows as u64,

@@ -8,6 +8,9 @@
 mod column;
 mod dictionary;
 mod page;
+mod text;
+
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use lance::{Error, Result};
@@ -24,7 +27,9 @@ use lance_io::traits::Writer;
 use lance_table::format::{DataFile, Fragment};
 use prost::{Message, Name};
 
+use crate::decode::Any;
 use column::Column;
+pub(super) use text::RecentSymbols;
 
 pub(super) struct FileEncoder {
     file: v2_2::Writer,
@@ -48,7 +53,12 @@ impl FileEncoder {
     }
 
     /// A column collects up to `page_bytes` before it makes a page.
-    pub(super) fn new(output: Box<dyn Writer>, schema: &Schema, page_bytes: usize) -> Result<Self> {
+    pub(super) fn new(
+        output: Box<dyn Writer>,
+        schema: &Schema,
+        symbols: &[Arc<RecentSymbols>],
+        page_bytes: usize,
+    ) -> Result<Self> {
         let options = EncodingOptions {
             cache_bytes_per_column: page_bytes as u64,
             ..EncodingOptions::default()
@@ -56,10 +66,11 @@ impl FileEncoder {
         let strategy = v2_2::encoding_strategy(CompressionParams::default());
         let encoders = BatchEncoder::try_new(schema, strategy.as_ref(), &options)?;
         let (mut columns, mut count) = (vec![], 0);
-        for (field, encoder) in schema.fields.iter().zip(encoders.field_encoders) {
+        let fields = schema.fields.iter().zip(symbols);
+        for ((field, symbols), encoder) in fields.zip(encoders.field_encoders) {
             let first = count;
             count += encoder.num_columns();
-            columns.push(Column::new(field, first, encoder, page_bytes));
+            columns.push(Column::new(field, first, encoder, symbols, page_bytes));
         }
         Ok(Self {
             file: v2_2::create_lazy_writer(output, FileWriterOptions::default()),
@@ -85,14 +96,19 @@ impl FileEncoder {
         }
     }
 
-    /// Ends the file, and describes it as the file `name` in the base with `base_id`.
-    pub(super) async fn finish(mut self, name: &str, base_id: Option<u32>) -> Result<Fragment> {
+    /// Writes the rows so far, however few, as pages.
+    pub(super) async fn end_pages(&mut self) -> Result<()> {
         let mut started = vec![];
         for column in &mut self.columns {
             started.extend(column.flush()?);
         }
         self.advance(started).await?;
-        self.advance(vec![]).await?;
+        self.advance(vec![]).await
+    }
+
+    /// Ends the file, and describes it as the file `name` in the base with `base_id`.
+    pub(super) async fn finish(mut self, name: &str, base_id: Option<u32>) -> Result<Fragment> {
+        self.end_pages().await?;
         let mut encodings = vec![];
         for column in &mut self.columns {
             encodings.extend(column.finish().await?);
@@ -140,15 +156,6 @@ impl FileEncoder {
         }
         Ok(())
     }
-}
-
-/// `google.protobuf.Any`.
-#[derive(Clone, PartialEq, Message)]
-struct Any {
-    #[prost(string, tag = "1")]
-    type_url: String,
-    #[prost(bytes, tag = "2")]
-    value: Vec<u8>,
 }
 
 fn described<M: Name>(description: &M) -> pbfile::Encoding {

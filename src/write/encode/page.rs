@@ -24,6 +24,7 @@ use lance_encoding::format::metadata::CompressiveEncoding;
 use lance_encoding::repdef::DefinitionInterpretation::{AllValidItem, NullableItem};
 
 use super::dictionary::Dictionary;
+use super::text::RecentSymbols;
 
 const ALIGNMENT: usize = 8;
 
@@ -31,21 +32,19 @@ const ALIGNMENT: usize = 8;
 pub(super) fn encode(
     field: &Field,
     arrays: &[ArrayRef],
+    symbols: &RecentSymbols,
 ) -> Result<(Vec<LanceBuffer>, PageEncoding)> {
     let rows: usize = arrays.iter().map(|array| array.len()).sum();
     let (dictionary, mut levels) = (Dictionary::of(arrays, rows), Levels::of(arrays, rows)?);
-    let values = match &dictionary {
-        Some(dictionary) => DataBlock::from(Arc::clone(&dictionary.codes)),
-        None => DataBlock::from_arrays(arrays, rows as u64).remove_outer_validity(),
-    };
-    let params = CompressionFieldParams::default();
-    let compressor = try_variable_width_miniblock(field, &values, &params)?
-        .or_else(|| try_fixed_u8_rle_miniblock(&values, &params))
-        .or_else(|| try_bitpacking_miniblock(&values))
-        .or_else(|| try_raw_fixed_width_miniblock(&values))
-        .ok_or_else(no_compressor)?;
     let context = MiniBlockCompressionContext::new(levels.is_some().into(), true, true);
-    let (values, value_encoding) = compressor.compress(context, values)?;
+    let (values, value_encoding) = if let Some(dictionary) = &dictionary {
+        compress(field, Arc::clone(&dictionary.codes).into(), context)?
+    } else if let Some(text) = symbols.compress(arrays, context)? {
+        text
+    } else {
+        let values = DataBlock::from_arrays(arrays, rows as u64).remove_outer_validity();
+        compress(field, values, context)?
+    };
     let mut buffers = chunks(&values, rows, levels.as_mut())?;
 
     let mut dictionary_encoding = None;
@@ -76,6 +75,20 @@ pub(super) fn encode(
         true,
     );
     Ok((buffers, PageEncoding::Structural(layout)))
+}
+
+fn compress(
+    field: &Field,
+    values: DataBlock,
+    context: MiniBlockCompressionContext,
+) -> Result<(MiniBlockCompressed, CompressiveEncoding)> {
+    let params = CompressionFieldParams::default();
+    let compressor = try_variable_width_miniblock(field, &values, &params)?
+        .or_else(|| try_fixed_u8_rle_miniblock(&values, &params))
+        .or_else(|| try_bitpacking_miniblock(&values))
+        .or_else(|| try_raw_fixed_width_miniblock(&values))
+        .ok_or_else(no_compressor)?;
+    compressor.compress(context, values)
 }
 
 /// A chunk is the number of levels, the size of each buffer, and then the buffers, each padded. Its

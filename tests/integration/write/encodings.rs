@@ -164,6 +164,39 @@ async fn a_column_mixes_our_pages_with_those_of_lance() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn pages_that_share_symbols_hold_any_text() {
+    let mut random = StdRng::seed_from_u64(2);
+    let words = ["alpha ", "beta\0", "\0\0\0", "ÿ", "gamma delta", "é", "x"];
+    let text = (0..60_000).map(|row| {
+        let length = random.random_range(0..12);
+        let mut pick = |_| match row / 10_000 {
+            // Text of other kinds, which the symbols so far fit badly.
+            2 => random.random::<char>().to_string(),
+            4 => format!("{:x}", random.random::<u16>()),
+            _ => words[random.random_range(0..words.len())].to_owned(),
+        };
+        let text: String = (0..length).map(&mut pick).collect();
+        (row % 11 != 0).then(|| text + ["", "\0", "¿"][row % 3])
+    });
+    let text: ArrayRef = Arc::new(StringArray::from_iter(text));
+    let large = cast(&text, &LargeUtf8).unwrap();
+    let rows = batch([("text", text), ("large", large)]);
+    for page_bytes in [50_000, 8 << 20] {
+        round_trip(&rows, page_bytes).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn small_pages_of_text_are_compressed() {
+    let line = |row| format!("carefully final deposits {row} sleep above the regular accounts");
+    let text = StringArray::from_iter_values((0..50_000).map(line));
+    let plain = text.values().len() as u64;
+    let (_table, dataset) = round_trip(&batch([("text", Arc::new(text) as _)]), 100_000).await;
+    let size = dataset.fragments()[0].files[0].file_size_bytes.get();
+    assert!(size.unwrap().get() < plain / 2, "{size:?} of {plain}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_long_column_of_few_values_takes_few_bits_for_each() {
     const ROWS: usize = 270_000;
     let flags = StringArray::from_iter_values((0..ROWS).map(|row| ["A", "N", "R"][row % 3]));

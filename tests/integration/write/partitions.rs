@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{Int64Array, RecordBatch, StringArray};
 use datafusion::catalog::MemTable;
+use datafusion::error::Result;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SessionContext, col, lit};
 use datafusion_lance::{Dataset, InsertBuilder, LanceTableProvider, WriteMode};
@@ -83,6 +84,66 @@ async fn each_partition_keeps_its_input_order_in_as_few_fragments_as_it_needs() 
             "{options}"
         );
     }
+}
+
+/// Two inputs of 150,000 rows, of which a buffer holds about 45,000.
+async fn write_past_the_buffer(
+    options: &str,
+    part: fn(i64) -> i64,
+    id: &str,
+) -> (Scratch, Result<Vec<RecordBatch>>) {
+    let context = session();
+    run(&context, "SET datafusion.execution.target_partitions = 2")
+        .await
+        .unwrap();
+    let clauses = format!("PARTITIONED BY (p) OPTIONS (write_buffer_size '750000'{options})");
+    let table = Scratch::create(&context, "id BIGINT, p BIGINT", &clauses).await;
+    let input = |first: i64| {
+        let starts = (first..first + 150_000).step_by(5000);
+        Vec::from_iter(starts.map(|start| rows(start..start + 5000, part)))
+    };
+    let source = MemTable::try_new(rows(0..0, part).schema(), vec![input(0), input(150_000)]);
+    context
+        .register_table("source", Arc::new(source.unwrap()))
+        .unwrap();
+    let result = run(
+        &context,
+        &format!("INSERT INTO t SELECT {id}, p FROM source"),
+    )
+    .await;
+    (table, result)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_large_partition_is_written_while_its_rows_arrive() {
+    type Part = fn(i64) -> i64;
+    let shapes: [(Part, _, _); 4] = [
+        // One fragment from each input.
+        (|id| id % 3, "", 6),
+        (|id| id % 3, ", max_rows_per_file '20000'", 18),
+        // Small partitions beside a large one are spilled, and get one fragment each.
+        (|id| if id % 4 == 0 { id % 40 } else { 1 }, "", 12),
+        // A partition that is spilled at first, and large later.
+        (|id| if id % 150_000 < 60_000 { id % 10 } else { 0 }, "", 11),
+    ];
+    for (part, options, fragments) in shapes {
+        let (table, result) = write_past_the_buffer(options, part, "id").await;
+        result.unwrap();
+        let mut expected = BTreeMap::<_, Vec<_>>::new();
+        (0..300_000).for_each(|id| expected.entry(part(id)).or_default().push(id));
+        assert!(by_partition(&table).await == expected, "{fragments}");
+        assert_eq!(table.dataset().await.count_fragments(), fragments);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_error_removes_the_files_that_were_open() {
+    let id = "id + 0 * (1 / (id - 299999))";
+    let (table, result) = write_past_the_buffer("", |id| id % 3, id).await;
+    assert_error(result, "Divide by zero");
+    assert_eq!(table.version().await, 1);
+    let data = table.folder.path().join("t.lance/data");
+    assert_eq!(files_under(&data), BTreeSet::new());
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -83,30 +83,43 @@ async fn an_insert_that_is_killed_is_whole_or_absent() {
 }
 
 #[cfg(unix)]
-#[tokio::test]
-async fn ten_thousand_interleaved_partitions_need_few_files_and_little_memory() {
-    let clauses = "PARTITIONED BY (p) OPTIONS (sync_writes 'false', write_buffer_size '400000')";
-    let table = Scratch::create(&session(), "p BIGINT", clauses).await;
+fn run_with_256_descriptors(table: &Scratch, memory_limit: &str, sql: &str) {
     let output = Command::new("sh")
-        .args([
-            "-c",
-            "ulimit -n 256 && exec \"$@\"",
-            "sh",
-            env!("CARGO_BIN_EXE_lance-sql"),
-        ])
+        .args(["-c", "ulimit -n 256 && exec \"$@\"", "sh"])
+        .arg(env!("CARGO_BIN_EXE_lance-sql"))
         .arg(table.folder.path())
-        .args([
-            "--memory-limit",
-            "512M",
-            "-c",
-            "INSERT INTO t SELECT value % 10000 FROM range(30000)",
-        ])
+        .args(["--memory-limit", memory_limit, "-c", sql])
         .output()
         .unwrap();
     assert!(
         output.status.success(),
         "{}",
         String::from_utf8_lossy(&output.stderr)
+    );
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn only_so_many_large_partitions_have_an_open_file() {
+    let clauses = "PARTITIONED BY (p) OPTIONS (sync_writes 'false', write_buffer_size '400000')";
+    let table = Scratch::create(&session(), "p BIGINT", clauses).await;
+    let sql = "SET datafusion.execution.target_partitions = 1; \
+               INSERT INTO t SELECT value / 16384 % 300 FROM range(16384 * 600)";
+    run_with_256_descriptors(&table, "8G", sql);
+    let dataset = table.dataset().await;
+    let rows = dataset.fragments().iter().map(|it| it.physical_rows);
+    assert_eq!(Vec::from_iter(rows), [Some(2 * 16384); 300]);
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn ten_thousand_interleaved_partitions_need_few_files_and_little_memory() {
+    let clauses = "PARTITIONED BY (p) OPTIONS (sync_writes 'false', write_buffer_size '400000')";
+    let table = Scratch::create(&session(), "p BIGINT", clauses).await;
+    run_with_256_descriptors(
+        &table,
+        "512M",
+        "INSERT INTO t SELECT value % 10000 FROM range(30000)",
     );
     let dataset = table.dataset().await;
     assert_eq!(dataset.count_fragments(), 10_000);
