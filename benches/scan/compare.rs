@@ -1,7 +1,7 @@
 //! Times queries on several engines in turn, and prints how ours compares.
 
 use crate::Args;
-use crate::worker::{Engine, Setup, Worker};
+use crate::worker::{Engine, Reading, Setup, Worker};
 
 /// A peer's figure is that of the better of its settings, query by query.
 const PEERS: [(&str, &[Engine]); 4] = [
@@ -65,7 +65,10 @@ pub(crate) fn compare(
         .filter(|query| args.queries.is_empty() || args.queries.contains(&query.name))
     {
         let answers = workers.iter_mut().map(|(engine, worker)| {
-            let reply = worker.ask(query.check.as_ref().unwrap_or(&query.sql), true);
+            let reply = worker.ask(
+                query.check.as_ref().unwrap_or(&query.sql),
+                Reading::Digested,
+            );
             (*engine, (reply.rows, reply.digest))
         });
         let answers: Vec<_> = answers.collect();
@@ -79,7 +82,7 @@ pub(crate) fn compare(
         let mut times = vec![Vec::new(); workers.len()];
         for _ in 0..args.runs {
             for ((engine, worker), times) in workers.iter_mut().zip(&mut times) {
-                times.push(worker.ask(&query.sql, false).millis);
+                times.push(worker.ask(&query.sql, Reading::Merged).millis);
                 after_run(Some(*engine));
             }
         }

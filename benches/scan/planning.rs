@@ -8,7 +8,7 @@ use datafusion_lance::{Dataset, InsertBuilder, LanceTableProvider, WriteMode, Wr
 
 use crate::compare::median;
 use crate::suites::cores;
-use crate::worker::{Engine, Setup, Worker};
+use crate::worker::{Engine, Reading, Setup, Worker};
 use crate::{Args, data};
 
 const QUERY: &str = "SELECT c1 FROM t WHERE c0 = 5005";
@@ -35,7 +35,10 @@ pub(crate) async fn run(args: &Args) {
         let (mut first, mut later, mut peak) = (Vec::new(), Vec::new(), 0);
         for _ in 0..args.runs {
             let mut worker = Worker::start(&setup);
-            let (cold, warm) = (worker.ask(QUERY, false), worker.ask(QUERY, false));
+            let (cold, warm) = (
+                worker.ask(QUERY, Reading::Merged),
+                worker.ask(QUERY, Reading::Merged),
+            );
             assert_eq!((cold.rows, warm.rows), (1, 1));
             first.push(cold.open_millis + cold.millis);
             later.push(warm.millis);

@@ -12,7 +12,7 @@ use crate::tpch_data::{self, Batches, TABLES};
 use crate::worker::Engine::{
     self, Lance, LanceAllThreads, Memory, Ours, OursPlain, Parquet, ParquetPushdown,
 };
-use crate::worker::{Setup, Worker};
+use crate::worker::{Reading, Setup, Worker};
 use crate::{Args, Suite, planning, remote};
 
 const ON_FILES: [Engine; 5] = [Ours, Parquet, ParquetPushdown, Lance, LanceAllThreads];
@@ -142,27 +142,36 @@ async fn index_key(location: &str) {
     }
 }
 
+/// Beside two threads it times two processes of one thread, which share nothing but the machine.
 fn scale_with_cores(args: &Args, setup: &Setup) {
-    let mut workers = [1, 2].map(|cores| {
+    let [mut one, mut other, mut two] = [1, 1, 2].map(|cores| {
         Worker::start(&Setup {
             cores,
             ..setup.clone()
         })
     });
-    let mut times = [Vec::new(), Vec::new()];
-    for _ in 0..=args.runs {
-        for (worker, times) in workers.iter_mut().zip(&mut times) {
-            times.push(worker.ask(FULL_SCAN, false).millis);
+    println!("| Batches | One thread, ms | Two threads | Two processes |\n|---|---:|---:|---:|");
+    for reading in [Reading::ByPartition, Reading::Merged] {
+        let scan = |worker: &mut Worker| worker.ask(FULL_SCAN, reading).millis;
+        let mut times = [const { Vec::new() }; 3];
+        for _ in 0..=args.runs {
+            times[0].push(scan(&mut one));
+            times[1].push(scan(&mut two));
+            times[2].push(std::thread::scope(|scope| {
+                let beside = scope.spawn(|| scan(&mut other));
+                scan(&mut one).max(beside.join().unwrap()) / 2.0
+            }));
         }
+        let [alone, threads, processes] = times.map(|times| median(times[1..].to_vec()));
+        println!(
+            "| {reading:?} | {alone:.0} | {:.2}x | {:.2}x |",
+            alone / threads,
+            alone / processes
+        );
     }
-    let [one, two] = times.map(|times| median(times[1..].to_vec()));
     println!(
-        "one thread {one:.0} ms, two threads {two:.0} ms: {:.2}x",
-        one / two
-    );
-    println!(
-        "peak memory with two: {} MB",
-        workers[1].ask(FULL_SCAN, false).peak_megabytes
+        "\npeak memory with two threads: {} MB",
+        two.ask(FULL_SCAN, Reading::Merged).peak_megabytes
     );
 }
 
@@ -176,7 +185,7 @@ fn first_queries(args: &Args, setups: &[Setup]) {
         let mut times = vec![Vec::new(); setups.len()];
         for _ in 0..args.runs {
             for (setup, times) in setups.iter().zip(&mut times) {
-                let reply = Worker::start(setup).ask(&query.sql, false);
+                let reply = Worker::start(setup).ask(&query.sql, Reading::Merged);
                 times.push(reply.open_millis + reply.millis);
             }
         }

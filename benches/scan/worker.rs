@@ -13,9 +13,11 @@ use arrow::row::{RowConverter, SortField};
 use clap::ValueEnum;
 use datafusion::catalog::TableProvider;
 use datafusion::datasource::MemTable;
+use datafusion::execution::SendableRecordBatchStream;
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
 use datafusion_lance::{LanceTableProvider, SessionContextExt};
 use futures::TryStreamExt;
+use futures::future::try_join_all;
 use lance::dataset::builder::DatasetBuilder;
 use serde::{Deserialize, Serialize};
 
@@ -47,7 +49,18 @@ pub(crate) struct Setup {
 #[derive(Debug, Serialize, Deserialize)]
 struct Request {
     sql: String,
-    digest: bool,
+    reading: Reading,
+}
+
+/// What becomes of a query's batches.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Reading {
+    /// One task takes those of all partitions.
+    Merged,
+    /// The same, and it works out their digest.
+    Digested,
+    /// Each partition has a task that takes them, as an operator above the scan would.
+    ByPartition,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -92,10 +105,10 @@ impl Worker {
         worker
     }
 
-    pub(crate) fn ask(&mut self, sql: &str, digest: bool) -> Reply {
+    pub(crate) fn ask(&mut self, sql: &str, reading: Reading) -> Reply {
         let request = serde_json::to_string(&Request {
             sql: sql.to_owned(),
-            digest,
+            reading,
         })
         .unwrap();
         writeln!(self.process.stdin.as_mut().unwrap(), "{request}").unwrap();
@@ -191,26 +204,38 @@ async fn open(setup: &Setup) -> SessionContext {
 }
 
 async fn answer(ctx: SessionContext, request: Request) -> Reply {
-    let mut reply = Reply::default();
     let started = Instant::now();
-    let mut batches = ctx
-        .sql(&request.sql)
-        .await
-        .unwrap()
-        .execute_stream()
-        .await
-        .unwrap();
-    while let Some(batch) = batches.try_next().await.unwrap() {
-        reply.rows += batch.num_rows();
-        if request.digest {
-            reply.digest = reply.digest.wrapping_add(digest(&batch));
+    let frame = ctx.sql(&request.sql).await.unwrap();
+    let reply = match request.reading {
+        Reading::ByPartition => {
+            let streams = frame.execute_stream_partitioned().await.unwrap();
+            let tasks = streams
+                .into_iter()
+                .map(|batches| tokio::spawn(drain(batches, request.reading)));
+            let replies = try_join_all(tasks).await.unwrap();
+            Reply {
+                rows: replies.iter().map(|reply| reply.rows).sum(),
+                ..Reply::default()
+            }
         }
-    }
+        merged => drain(frame.execute_stream().await.unwrap(), merged).await,
+    };
     Reply {
         millis: started.elapsed().as_secs_f64() * 1e3,
         peak_megabytes: peak_megabytes(),
         ..reply
     }
+}
+
+async fn drain(mut batches: SendableRecordBatchStream, reading: Reading) -> Reply {
+    let mut reply = Reply::default();
+    while let Some(batch) = batches.try_next().await.unwrap() {
+        reply.rows += batch.num_rows();
+        if reading == Reading::Digested {
+            reply.digest = reply.digest.wrapping_add(digest(&batch));
+        }
+    }
+    reply
 }
 
 fn digest(batch: &RecordBatch) -> u64 {
