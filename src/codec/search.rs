@@ -81,8 +81,8 @@ impl Recipe for SearchRecipe {
                 .await?;
             self.search.check(dataset.schema())?;
             let (search, schema) = (self.search.clone(), Arc::clone(&self.schema));
-            let node = SearchExec::new(dataset, search, schema, inputs.pop());
-            Ok(Arc::new(node.with_caches(caches)) as Plan)
+            let node = SearchExec::new(dataset, caches, search, schema, inputs.pop());
+            Ok(Arc::new(node) as Plan)
         })
     }
 }

@@ -45,6 +45,7 @@ impl SearchExec {
     /// `schema` names the columns of the table, and the scores, that are wanted.
     pub(crate) fn new(
         dataset: Arc<Dataset>,
+        caches: Arc<ScanCaches>,
         search: Search,
         schema: SchemaRef,
         prefilter: Option<Arc<dyn ExecutionPlan>>,
@@ -59,15 +60,10 @@ impl SearchExec {
             dataset,
             search,
             prefilter,
-            caches: Arc::default(),
+            caches,
             properties: Arc::new(properties),
             metrics: ExecutionPlanMetricsSet::new(),
         }
-    }
-
-    /// Reads rows with what the table's scans keep between queries.
-    pub(crate) fn with_caches(self, caches: Arc<ScanCaches>) -> Self {
-        Self { caches, ..self }
     }
 
     async fn find(

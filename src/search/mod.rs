@@ -6,6 +6,7 @@
 
 mod exec;
 mod nearest;
+mod probe;
 mod rank;
 mod read;
 

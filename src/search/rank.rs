@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use arrow::array::AsArray;
+use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Float32Type, UInt64Type};
 use datafusion::common::internal_err;
 use datafusion::error::Result;
@@ -85,10 +85,15 @@ impl Ranker<'_> {
     pub(super) fn scanner(&self) -> Scanner {
         let mut scanner = self.dataset().scan();
         scanner.with_row_id().prefilter(true);
-        if let Some(candidates) = self.candidates {
-            scanner.with_row_id_prefilter(RowAddrMask::from_allowed(candidates.clone().into()));
+        if let Some(mask) = self.mask() {
+            scanner.with_row_id_prefilter(mask);
         }
         scanner
+    }
+
+    pub(super) fn mask(&self) -> Option<RowAddrMask> {
+        let candidates = self.candidates?.clone();
+        Some(RowAddrMask::from_allowed(candidates.into()))
     }
 
     async fn matches(&self, query: &Query<String>) -> Result<Ranking> {
@@ -113,26 +118,40 @@ impl Ranker<'_> {
         }
         scanner.project(&[score]).at(uri)?;
         let mut batches = scanner.try_into_stream().await.at(uri)?;
-        let mut found: (Vec<u64>, Vec<f32>) = Default::default();
+        let mut found = Vec::new();
         while let Some(batch) = batches.try_next().await.at(uri)? {
-            let row_ids = batch
-                .column_by_name(ROW_ID)
-                .and_then(|ids| ids.as_primitive_opt::<UInt64Type>());
-            let scores = batch
-                .column_by_name(score)
-                .and_then(|scores| scores.as_primitive_opt::<Float32Type>());
-            let (Some(row_ids), Some(scores)) = (row_ids, scores) else {
-                return internal_err!("Lance's search returned no {ROW_ID} or no {score}");
-            };
-            // A NULL vector has no distance, and a deleted row no id.
-            let rows = row_ids.iter().zip(scores);
-            let rows = rows.filter_map(|(id, score)| id.zip(score));
-            found.extend(rows.filter(|(_, score)| !score.is_nan()));
+            add_scored_ids(&batch, score, &mut found)?;
         }
-        let (row_ids, scores) = found;
+        self.by_address(found).await
+    }
+
+    pub(super) async fn by_address(&self, by_row_id: Vec<(u64, f32)>) -> Result<Ranking> {
+        let (row_ids, scores): (_, Vec<_>) = by_row_id.into_iter().unzip();
         let addresses = self.reader.addresses(row_ids).await?;
         Ok(addresses.into_iter().zip(scores).collect())
     }
+}
+
+/// Adds the id and the `score` of each row of one of Lance's results to `found`.
+pub(super) fn add_scored_ids(
+    batch: &RecordBatch,
+    score: &str,
+    found: &mut Vec<(u64, f32)>,
+) -> Result<()> {
+    let row_ids = batch
+        .column_by_name(ROW_ID)
+        .and_then(|ids| ids.as_primitive_opt::<UInt64Type>());
+    let scores = batch
+        .column_by_name(score)
+        .and_then(|scores| scores.as_primitive_opt::<Float32Type>());
+    let (Some(row_ids), Some(scores)) = (row_ids, scores) else {
+        return internal_err!("Lance's search returned no {ROW_ID} or no {score}");
+    };
+    // A NULL vector has no distance, and a deleted row no id.
+    let rows = row_ids.iter().zip(scores);
+    let rows = rows.filter_map(|(id, score)| id.zip(score));
+    found.extend(rows.filter(|(_, score)| !score.is_nan()));
+    Ok(())
 }
 
 fn fuse(rankings: [Ranking; 2], k: usize) -> Vec<Hit> {

@@ -187,10 +187,9 @@ impl SearchTable {
             None => self.schema(),
         };
         let prefilter = self.plan_prefilter(session, filters).await?;
-        let search = SearchExec::new(dataset, self.search.clone(), schema, prefilter);
-        Ok(Arc::new(
-            search.with_caches(Arc::clone(self.table.caches())),
-        ))
+        let (caches, search) = (Arc::clone(self.table.caches()), self.search.clone());
+        let node = SearchExec::new(dataset, caches, search, schema, prefilter);
+        Ok(Arc::new(node))
     }
 
     /// Scans for the ids of the rows that may be found, unless all may.

@@ -4,13 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, AsArray, FixedSizeListArray, Int32Array, LargeBinaryArray, RecordBatch,
+    ArrayRef, AsArray, FixedSizeListArray, Float32Array, Int32Array, LargeBinaryArray, RecordBatch,
     RecordBatchIterator, StringArray,
 };
 use arrow::datatypes::{DataType, Field, Float32Type, Int64Type, Schema};
 use datafusion::prelude::{SessionContext, col, lit};
-use datafusion_lance::{LanceTableProvider, Search};
+use datafusion_lance::{LanceTableProvider, Search, SessionContextExt};
 use lance::Dataset;
+use lance::index::DatasetIndexExt;
+use lance_index::optimize::OptimizeOptions;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
@@ -100,6 +102,62 @@ async fn exact_search_equals_brute_force() {
                     );
                 }
             }
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_indexed_search_finds_what_lances_scanner_finds() {
+    let mut random = StdRng::seed_from_u64(6);
+    for (kind, stable_row_ids) in [("l2", true), ("cosine", false), ("dot", true)] {
+        let db = Database::new().await;
+        let mut vector = || [(); 3].map(|()| random.random_range(-4.0f32..4.0));
+        let values = Vec::from_iter((0..600).map(|id| format!("({id}, {:?})", vector())));
+        let (first, later) = (values[..400].join(", "), values[400..].join(", "));
+        for sql in [
+            format!(
+                "CREATE TABLE t (id BIGINT, v FLOAT[3]) WITH (max_rows_per_file = 150, enable_stable_row_ids = {stable_row_ids})"
+            ),
+            format!("INSERT INTO t VALUES {first}"),
+            format!(
+                "CREATE INDEX ON t (v) USING IVF_SQ WITH (num_partitions = 6, distance_type = '{kind}')"
+            ),
+            format!("INSERT INTO t VALUES {later}"),
+            "UPDATE t SET v = [1, 2, id / 100.0] WHERE id % 50 = 1".to_owned(),
+            "DELETE FROM t WHERE id % 7 = 0".to_owned(),
+        ] {
+            db.rows(&sql).await;
+        }
+        // A second segment, after which the index has every row.
+        let mut dataset = Dataset::open(&db.uri("t")).await.unwrap();
+        let appending = OptimizeOptions::append();
+        dataset.optimize_indices(&appending).await.unwrap();
+        assert_eq!(dataset.load_indices().await.unwrap().len(), 2);
+
+        for (k, nprobes, filter) in [
+            (1, Some(1), "true"),
+            (25, Some(2), "true"),
+            (600, Some(6), "true"),
+            (10, None, "true"),
+            (10, Some(3), "id % 2 = 1"),
+        ] {
+            let (query, mut scanner) = (vector(), dataset.scan());
+            let wanted = Float32Array::from(query.to_vec());
+            scanner.prefilter(true).nearest("v", &wanted, k).unwrap();
+            scanner.filter(filter).unwrap();
+            let mut sql = format!("SELECT id FROM lance_vector_search(t, v, {query:?}, {k}");
+            if let Some(nprobes) = nprobes {
+                scanner.nprobes(nprobes);
+                sql += &format!(", nprobes => {nprobes}");
+            }
+            let sql = format!("{sql}) WHERE {filter}");
+            let mut found = ids(db.context.lance_sql(&sql).await.unwrap()).await;
+            let expected = scanner.try_into_batch().await.unwrap();
+            let mut expected = expected["id"].as_primitive::<Int64Type>().values().to_vec();
+            // Equal distances come in another order.
+            found.sort_unstable();
+            expected.sort_unstable();
+            assert_eq!(found, expected, "{kind}: {sql}");
         }
     }
 }
