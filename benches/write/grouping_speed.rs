@@ -1,6 +1,6 @@
 //! The step that groups a batch's rows by partition, against doing that row by row.
 
-#[path = "../../src/write/grouping.rs"]
+#[path = "../../src/write/grouping/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod grouping;
 
@@ -41,15 +41,15 @@ pub(super) fn report(whole: &[RecordBatch], rounds: usize) {
             &|| with_kernels(batches),
             &on_two_threads,
         ];
-        let (mut times, mut groups) = ([const { vec![] }; 3], vec![]);
+        let (mut times, mut rows) = ([const { vec![] }; 3], vec![]);
         for _ in 0..rounds {
             for (way, times) in ways.iter().zip(&mut times) {
                 let started = Instant::now();
-                groups.push(way());
+                rows.push(way());
                 times.push(started.elapsed().as_secs_f64());
             }
         }
-        assert!(groups.iter().all(|count| *count == groups[0]));
+        assert!(rows.iter().all(|count| *count == rows[0]));
         let [baseline, one, two] = times.map(median);
         println!(
             "{name:24} {baseline:10.3} {one:8.3} {:8.1}x {:10.2}x",
@@ -59,15 +59,20 @@ pub(super) fn report(whole: &[RecordBatch], rounds: usize) {
     }
 }
 
-/// Both ways return how many groups the batches had in all.
+/// Both ways return how many rows their groups have in all.
 fn with_kernels(batches: &[RecordBatch]) -> usize {
-    let mut grouper = grouping::Grouper::new(usize::MAX);
-    let split = |batch: &RecordBatch| {
-        black_box(grouper.split(batch, &[Arc::clone(&batch[PART])]).unwrap())
-            .runs
-            .len()
+    let mut grouper = grouping::Grouper::new(usize::MAX, usize::MAX);
+    let rows = |grouped: grouping::Grouped| -> usize {
+        let runs = black_box(grouped).runs;
+        runs.iter().map(|run| run.rows.len()).sum()
     };
-    batches.iter().map(split).sum()
+    let mut total = 0;
+    for batch in batches {
+        let (bytes, keys) = (batch.get_array_memory_size(), [Arc::clone(&batch[PART])]);
+        let done = grouper.push(batch, bytes, &keys).unwrap();
+        total += done.into_iter().map(rows).sum::<usize>();
+    }
+    total + grouper.flush().unwrap().map_or(0, rows)
 }
 
 /// A scalar key for each row, a list of rows for each key, and a `take` for each list.
@@ -81,7 +86,8 @@ fn row_by_row(batches: &[RecordBatch]) -> usize {
         let groups = groups
             .into_values()
             .map(|rows| take_record_batch(batch, &UInt32Array::from(rows)).unwrap());
-        black_box(Vec::from_iter(groups)).len()
+        let groups = black_box(Vec::from_iter(groups));
+        groups.iter().map(RecordBatch::num_rows).sum::<usize>()
     };
     batches.iter().map(split).sum()
 }

@@ -25,7 +25,7 @@ use super::ledger::Ledger;
 use super::plan::scanned_version;
 use super::settings::TableOptions;
 use super::spec::Basis;
-use super::stage::{RowIds, Stage, WriteMetrics, converted, cooperative};
+use super::stage::{RowIds, Stage, WriteMetrics, cooperative, for_staging};
 use super::target::{Request, Target};
 use super::transaction::Transaction;
 use crate::dataset::stores::{self, Location};
@@ -135,7 +135,7 @@ impl<'a> InsertBuilder<'a> {
         let staged = async {
             let stage = Stage::new(&target, &ledger, context, WriteMetrics::default()).await?;
             let fragments = stage
-                .run(vec![converted(&target, rows)?], RowIds::New)
+                .run(vec![for_staging(&target, rows)?], RowIds::New)
                 .await?;
             ledger.seal().await.map(|()| fragments)
         };

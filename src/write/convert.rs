@@ -71,6 +71,23 @@ impl Converter {
         })
     }
 
+    /// Leaves the string views of `input` as they are in the `Utf8` columns that `may_wait`.
+    pub(super) fn keeping_views(self, input: &Schema, may_wait: impl Fn(usize) -> bool) -> Self {
+        let fields = self.schema.fields().iter().zip(&self.sources).enumerate();
+        let fields = fields.map(|(column, (field, source))| {
+            let given = source.map(|source| input.field(source).data_type());
+            match (given, field.data_type()) {
+                (Some(DataType::Utf8View), DataType::Utf8) if may_wait(column) => {
+                    Arc::new(Field::clone(field).with_data_type(DataType::Utf8View))
+                }
+                _ => Arc::clone(field),
+            }
+        });
+        let metadata = self.schema.metadata.clone();
+        let schema = Arc::new(Schema::new_with_metadata(Vec::from_iter(fields), metadata));
+        Self { schema, ..self }
+    }
+
     pub(crate) fn schema(&self) -> &SchemaRef {
         &self.schema
     }

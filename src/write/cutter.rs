@@ -19,7 +19,7 @@ use super::stage::Stage;
 use super::types::has_narrow_dictionary;
 
 /// Smaller batches are joined up to this many rows or bytes before they are written.
-const JOINED_ROWS: usize = 4096;
+const JOINED_ROWS: usize = 2048;
 const JOINED_BYTES: usize = 1 << 20;
 /// The most that waits for a cutter's files to take it.
 const QUEUED_BYTES: usize = 32 << 20;
@@ -135,6 +135,11 @@ impl Cutter {
             file.end_pages(permit);
         }
         Ok(())
+    }
+
+    /// Waits until the files of this cutter and its siblings have taken all that was sent to them.
+    pub(super) async fn catch_up(&mut self) -> Result<()> {
+        self.enqueue(usize::MAX).await.map(drop)
     }
 
     /// Ends the current file.

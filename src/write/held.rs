@@ -25,7 +25,7 @@ use super::types::has_narrow_dictionary;
 const GATHERED_ROWS: usize = 32 << 10;
 const GATHERED_BYTES: usize = 16 << 20;
 /// A run of this length is written as it is.
-const LONG_RUN: usize = 2048;
+const LONG_RUN: usize = 1024;
 /// Below this average length, copying runs row by row is faster than slicing them.
 const SHORT_RUN: usize = 24;
 /// The fewest rows that a full buffer writes to a file, as they make a page in each column.
@@ -79,16 +79,18 @@ impl Holder {
         let (target, settings) = (&stage.target, stage.target.settings());
         let budget = buffer_size(settings, &stage.context, inputs);
         let mut fields = target.schema.fields().iter();
+        let can_join = !fields.any(|field| has_narrow_dictionary(field.data_type()));
+        let window = if can_join { budget / 4 } else { 0 };
         Self {
             stage: Arc::clone(stage),
             row_ids,
-            grouper: Grouper::new(settings.max_partitions),
+            grouper: Grouper::new(settings.max_partitions, window),
             held: Held {
                 keys: vec![],
                 groups: vec![],
                 batches: vec![],
                 spool: Spool::new(&stage.context, budget),
-                can_join: !fields.any(|field| has_narrow_dictionary(field.data_type())),
+                can_join,
             },
             cutter: Cutter::new(stage, inputs),
             early: vec![],
@@ -103,17 +105,17 @@ impl Holder {
                 // Lance numbers the new rows of a fragment only after those that keep their ids.
                 keys.push(Arc::new(is_null(ids)?));
             }
-            let grouped = self.grouper.split(&batch, &keys)?;
-            let bytes = self.add(grouped).await?;
-            if !self.held.spool.try_hold(bytes) {
-                self.empty_buffer().await?;
+            for grouped in self.grouper.push(&batch, batch_bytes(&batch), &keys)? {
+                self.add(grouped).await?;
             }
+        }
+        if let Some(grouped) = self.grouper.flush()? {
+            self.add(grouped).await?;
         }
         self.finish().await
     }
 
-    /// Returns how many bytes that takes.
-    async fn add(&mut self, Grouped { batches, runs }: Grouped) -> Result<usize> {
+    async fn add(&mut self, Grouped { batches, runs }: Grouped) -> Result<()> {
         let groups = self.grouper.keys().len();
         self.held.groups.resize_with(groups, Group::default);
         self.early.resize_with(groups, || None);
@@ -148,7 +150,10 @@ impl Holder {
                 }
             }
         }
-        Ok(bytes)
+        if !self.held.spool.try_hold(bytes) {
+            self.empty_buffer().await?;
+        }
+        Ok(())
     }
 
     async fn empty_buffer(&mut self) -> Result<()> {
@@ -165,6 +170,8 @@ impl Holder {
                 self.held.spill(number)?;
             }
         }
+        // The last pages still hold a slice of every batch.
+        self.cutter.catch_up().await?;
         self.held.batches.clear();
         self.held.spool.release();
         Ok(())

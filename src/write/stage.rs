@@ -19,6 +19,7 @@ use lance::dataset::write::TargetBaseInfo;
 use lance_table::format::Fragment;
 use parking_lot::Mutex;
 
+use super::convert::Converter;
 use super::cutter::{Cutter, Label};
 use super::data_file::OpenFile;
 use super::input_order::sorted;
@@ -92,7 +93,7 @@ impl Stage {
         }))
     }
 
-    /// Stages `inputs`, which are in the table's stored types, and returns their fragments in
+    /// Stages `inputs`, which are [`converted`] or made [`for_staging`], and returns their fragments in
     /// input order.
     pub(crate) async fn run(
         self: Arc<Self>,
@@ -148,13 +149,33 @@ pub(crate) fn converted(
     target: &Target,
     input: SendableRecordBatchStream,
 ) -> Result<SendableRecordBatchStream> {
-    let converter = target.converter(&input.schema())?;
+    Ok(through(target.converter(&input.schema())?, input))
+}
+
+/// `input` as [`Stage::run`] takes it. Partitioning turns string views into stored strings as it
+/// gathers them, which spares a copy.
+pub(super) fn for_staging(
+    target: &Target,
+    input: SendableRecordBatchStream,
+) -> Result<SendableRecordBatchStream> {
+    let (schema, layout) = (input.schema(), &target.layout);
+    let may_wait = |column| {
+        layout.is_partitioned()
+            && layout.order.is_empty()
+            && !layout.partitions.contains(&column)
+            && layout.bucket.is_none_or(|(key, _)| key != column)
+    };
+    let converter = target.converter(&schema)?.keeping_views(&schema, may_wait);
+    Ok(through(converter, input))
+}
+
+fn through(converter: Converter, input: SendableRecordBatchStream) -> SendableRecordBatchStream {
     let schema = Arc::clone(converter.schema());
     let batches = input.map(move |batch| {
         let batches = converter.convert(&batch?)?;
         Ok::<_, DataFusionError>(futures::stream::iter(batches.into_iter().map(Ok)))
     });
-    Ok(cooperative(schema, batches.try_flatten()))
+    cooperative(schema, batches.try_flatten())
 }
 
 /// Lets other tasks run between batches, so that a write from memory can be cancelled.

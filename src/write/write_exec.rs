@@ -24,7 +24,7 @@ use super::job::{
 };
 use super::layout::Layout;
 use super::ledger::Ledger;
-use super::stage::{RowIds, Stage, WriteMetrics, converted};
+use super::stage::{RowIds, Stage, WriteMetrics, for_staging};
 
 #[derive(Debug, Clone)]
 pub(super) struct LanceWriteExec {
@@ -68,7 +68,7 @@ impl LanceWriteExec {
                 false => partition..partition + 1,
             };
             let inputs = partitions
-                .map(|p| converted(&target, self.order.execute(&self.input, p, &context)?));
+                .map(|p| for_staging(&target, self.order.execute(&self.input, p, &context)?));
             let inputs = inputs.collect::<Result<_>>()?;
             let writers = self.properties.partitioning.partition_count();
             let metrics = WriteMetrics::new(&self.metrics, partition);

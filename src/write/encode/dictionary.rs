@@ -13,8 +13,9 @@ use hashbrown::HashMap;
 
 /// Whoever reads one row of a page reads its whole dictionary.
 const MOST_VALUES: usize = 1 << 15;
-/// If nearly all of this many first rows differ, the rest are not looked at.
-const FIRST_LOOK: usize = 4096;
+/// If nearly all of the first sixteenth of the rows differ, within these limits, the rest are not
+/// looked at.
+const FIRST_LOOK: (usize, usize) = (512, 4096);
 
 pub(super) struct Dictionary {
     /// One for each row. What lies beneath a NULL counts as a value.
@@ -80,15 +81,16 @@ fn number<T: Hash + Eq + Copy>(
     rows: usize,
     limit: usize,
 ) -> Option<(ArrayRef, Vec<T>)> {
-    let (mut known, mut values) = (HashMap::<T, i32>::with_capacity(256), vec![]);
+    let (mut known, mut values) = (HashMap::<T, i32>::with_capacity(FIRST_LOOK.0), vec![]);
     let mut codes = Vec::with_capacity(rows);
+    let first_look = (rows / 16).clamp(FIRST_LOOK.0, FIRST_LOOK.1);
     for array in arrays {
         for value in array {
             if let Some(code) = known.get(&value) {
                 codes.push(*code);
                 continue;
             }
-            let nearly_all_differ = codes.len() >= FIRST_LOOK && values.len() > codes.len() / 8 * 7;
+            let nearly_all_differ = codes.len() >= first_look && values.len() > codes.len() / 8 * 7;
             if values.len() >= limit.min(MOST_VALUES) || nearly_all_differ {
                 return None;
             }

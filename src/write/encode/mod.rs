@@ -31,6 +31,10 @@ use crate::decode::Any;
 use column::Column;
 pub(super) use text::RecentSymbols;
 
+/// Lance starts each buffer of a page at a multiple of this.
+const BUFFER_ALIGNMENT: usize = 64;
+const PACKED_BYTES: usize = 2 << 20;
+
 pub(super) struct FileEncoder {
     file: v2_2::Writer,
     schema: Schema,
@@ -134,8 +138,13 @@ impl FileEncoder {
 
     /// Writes the pages that were under way, while those just `started` are encoded.
     async fn advance(&mut self, started: Vec<EncodeTask>) -> Result<()> {
+        let mut pages = vec![];
         for task in std::mem::replace(&mut self.under_way, started) {
-            let page = task.await?;
+            pages.push(task.await?);
+        }
+        let buffers = Vec::from_iter(pages.iter().flat_map(|page| &page.data).map(|it| &it[..]));
+        let mut offsets = self.write_buffers(&buffers).await?.into_iter();
+        for page in pages {
             let column = self.metadata.get_mut(page.column_idx as usize);
             let (PageEncoding::Structural(layout), Some(column)) = (page.description, column)
             else {
@@ -147,14 +156,33 @@ impl FileEncoder {
                 priority: page.row_number,
                 ..Default::default()
             };
-            for buffer in page.data {
-                let (offset, size) = self.file.write_external_buffer(&buffer).await?;
+            for (buffer, offset) in page.data.iter().zip(&mut offsets) {
                 entry.buffer_offsets.push(offset);
-                entry.buffer_sizes.push(size);
+                entry.buffer_sizes.push(buffer.len() as u64);
             }
             column.pages.push(entry);
         }
         Ok(())
+    }
+
+    /// Returns where each went. Small ones go together, since each write is a trip to another thread.
+    async fn write_buffers(&mut self, buffers: &[&[u8]]) -> Result<Vec<u64>> {
+        let padded = |buffer: &&[u8]| buffer.len().next_multiple_of(BUFFER_ALIGNMENT);
+        let (mut offsets, total) = (vec![], buffers.iter().map(padded).sum());
+        if buffers.len() < 2 || total > PACKED_BYTES {
+            for buffer in buffers {
+                offsets.push(self.file.write_external_buffer(buffer).await?.0);
+            }
+            return Ok(offsets);
+        }
+        let mut packed = Vec::with_capacity(total);
+        for buffer in buffers {
+            packed.resize(packed.len().next_multiple_of(BUFFER_ALIGNMENT), 0);
+            offsets.push(packed.len() as u64);
+            packed.extend_from_slice(buffer);
+        }
+        let (start, _) = self.file.write_external_buffer(&packed).await?;
+        Ok(offsets.into_iter().map(|offset| start + offset).collect())
     }
 }
 
