@@ -12,6 +12,7 @@ use arrow::datatypes::DataType;
 use arrow::row::{RowConverter, SortField};
 use clap::ValueEnum;
 use datafusion::catalog::TableProvider;
+use datafusion::common::runtime::SpawnedTask;
 use datafusion::datasource::MemTable;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
@@ -211,7 +212,7 @@ async fn answer(ctx: SessionContext, request: Request) -> Reply {
             let streams = frame.execute_stream_partitioned().await.unwrap();
             let tasks = streams
                 .into_iter()
-                .map(|batches| tokio::spawn(drain(batches, request.reading)));
+                .map(|batches| SpawnedTask::spawn(drain(batches, request.reading)));
             let replies = try_join_all(tasks).await.unwrap();
             Reply {
                 rows: replies.iter().map(|reply| reply.rows).sum(),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use arrow::array::{Int64Array, RecordBatch, StringArray};
+use arrow::array::{AsArray, Int64Array, RecordBatch, StringArray};
 use datafusion::catalog::MemTable;
 use datafusion::error::Result;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
@@ -144,6 +144,24 @@ async fn an_error_removes_the_files_that_were_open() {
     assert_eq!(table.version().await, 1);
     let data = table.folder.path().join("t.lance/data");
     assert_eq!(files_under(&data), BTreeSet::new());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn text_stays_with_its_row_however_the_rows_are_grouped() {
+    let text = |id: i64| (id % 5 > 0).then(|| format!("é{id}").repeat(id as usize % 9));
+    let in_sql = "CASE WHEN id % 5 > 0 THEN repeat('é' || id, id % 9) END";
+    let parts: [fn(i64) -> i64; 3] = [|id| id % 7, |id| id / 700, |id| (id % 2000).min(900) % 7];
+    for part in parts {
+        let (context, columns) = (session(), "id BIGINT, p BIGINT, s TEXT");
+        let clauses = "PARTITIONED BY (p) OPTIONS (write_buffer_size '600000')";
+        let table = Scratch::create(&context, columns, clauses).await;
+        register_source(&context, part);
+        let insert = format!("INSERT INTO t SELECT id, p, {in_sql} FROM source");
+        assert_eq!(count(&context, &insert).await, 24_000);
+        let stored = table.rows().await;
+        let expected = StringArray::from_iter(integers(&stored, "id").into_iter().map(text));
+        assert!(stored["s"].as_string::<i32>() == &expected);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
