@@ -71,3 +71,28 @@ async fn with_the_plugin_so_do_computed_columns_and_an_offset_alone() {
     let (ctx, lists) = (stored.installed().await, [COLUMNS, COMPUTED].concat());
     check(&ctx, &lists, &ids, &[None, Some(30_000)]).await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn limits_and_offsets_keep_storage_order() {
+    let stored = Stored::in_fragments(counting(6 * ZONE), ZONE).await;
+    let last = ["49149", "49150", "49151"];
+    assert_eq!(
+        rows(
+            &stored.plain().await,
+            "SELECT k FROM t LIMIT 9 OFFSET 49149"
+        )
+        .await,
+        last
+    );
+    assert_eq!(
+        rows(
+            &stored.plain().await,
+            "SELECT k + 0 FROM t LIMIT 9 OFFSET 49149"
+        )
+        .await,
+        last
+    );
+    let found = run(&stored.installed().await, "SELECT k FROM t OFFSET 49149").await;
+    assert_eq!(found.rows, last);
+    assert!(found.explained().contains("partitions=1"));
+}
