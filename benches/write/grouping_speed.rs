@@ -10,56 +10,70 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::array::{RecordBatch, UInt32Array};
-use arrow::compute::take_record_batch;
+use arrow::compute::{cast, take_record_batch};
+use arrow::datatypes::DataType;
 use datafusion::common::ScalarValue;
 
-use super::{PART, median};
+use super::{PART, median, row_count};
+
+/// Waking a second core takes milliseconds, so quick work is repeated for about this long.
+const SHORTEST_SECONDS: f64 = 0.5;
+
+type Way = fn(&[RecordBatch]) -> usize;
 
 pub(super) fn report(whole: &[RecordBatch], rounds: usize) {
     let key = whole[0].num_columns() - 1;
     let projected =
         |columns: &[usize]| Vec::from_iter(whole.iter().map(|b| b.project(columns).unwrap()));
-    let (alone, narrow) = (projected(&[key]), projected(&[0, key]));
+    let as_text = |batch: &RecordBatch| {
+        RecordBatch::try_from_iter([(PART, cast(&batch[PART], &DataType::Utf8).unwrap())]).unwrap()
+    };
     println!(
-        "\n{:24} {:>10} {:>8} {:>9} {:>11}",
-        "grouping", "row by row", "ours", "speed-up", "two threads"
+        "\n{:24} {:>10} {:>8} {:>9} {:>11} {:>11} {:>10}",
+        "grouping", "row by row", "ours", "speed-up", "two threads", "row by row", "plain copy"
     );
     for (name, batches) in [
-        ("the key alone", &alone[..]),
-        ("the key and one column", &narrow[..]),
-        ("all 17 columns", whole),
+        ("the key alone", projected(&[key])),
+        ("the key and one column", projected(&[0, key])),
+        ("the key as text", whole.iter().map(as_text).collect()),
+        ("all 17 columns", whole.to_vec()),
     ] {
-        let (first, second) = batches.split_at(batches.len() / 2);
-        let on_two_threads = || {
-            std::thread::scope(|scope| {
-                let other = scope.spawn(|| with_kernels(first));
-                with_kernels(second) + other.join().unwrap()
-            })
-        };
-        let ways: [&dyn Fn() -> usize; 3] = [
-            &|| row_by_row(batches),
-            &|| with_kernels(batches),
-            &on_two_threads,
+        let ways: [(Way, usize); 5] = [
+            (row_by_row, 1),
+            (row_by_row, 2),
+            (with_kernels, 1),
+            (with_kernels, 2),
+            (plain_copy, 1),
         ];
-        let (mut times, mut rows) = ([const { vec![] }; 3], vec![]);
+        let passes = ways.map(|(way, _)| (SHORTEST_SECONDS / time(way, &batches, 1, 1)).ceil());
+        let mut times = ways.map(|_| vec![]);
         for _ in 0..rounds {
-            for (way, times) in ways.iter().zip(&mut times) {
-                let started = Instant::now();
-                rows.push(way());
-                times.push(started.elapsed().as_secs_f64());
+            for (((way, threads), passes), times) in ways.iter().zip(passes).zip(&mut times) {
+                times.push(time(*way, &batches, *threads, passes as usize));
             }
         }
-        assert!(rows.iter().all(|count| *count == rows[0]));
-        let [baseline, one, two] = times.map(median);
+        let [baseline, baseline_two, one, two, copy] = times.map(median);
         println!(
-            "{name:24} {baseline:10.3} {one:8.3} {:8.1}x {:10.2}x",
+            "{name:24} {baseline:10.3} {one:8.3} {:8.1}x {:10.2}x {:10.2}x {copy:10.3}",
             baseline / one,
-            one / two
+            one / two,
+            baseline / baseline_two,
         );
     }
 }
 
-/// Both ways return how many rows their groups have in all.
+/// The seconds for one of `passes` over `batches`, of which each thread takes an equal share.
+fn time(way: Way, batches: &[RecordBatch], threads: usize, passes: usize) -> f64 {
+    let started = Instant::now();
+    std::thread::scope(|scope| {
+        for share in batches.chunks(batches.len().div_ceil(threads)) {
+            scope.spawn(move || (0..passes).for_each(|_| assert_eq!(way(share), row_count(share))));
+        }
+    });
+    started.elapsed().as_secs_f64() / passes as f64
+}
+
+/// Each way returns how many rows it has put out.
 fn with_kernels(batches: &[RecordBatch]) -> usize {
     let mut grouper = grouping::Grouper::new(usize::MAX, usize::MAX);
     let rows = |grouped: grouping::Grouped| -> usize {
@@ -90,4 +104,20 @@ fn row_by_row(batches: &[RecordBatch]) -> usize {
         groups.iter().map(RecordBatch::num_rows).sum::<usize>()
     };
     batches.iter().map(split).sum()
+}
+
+/// The least that any gathering costs: every byte is copied in order, to as much memory as a window
+/// has, and nothing is grouped.
+fn plain_copy(batches: &[RecordBatch]) -> usize {
+    let mut window = Vec::with_capacity(grouping::MOST_WINDOW_BYTES);
+    for column in batches.iter().flat_map(RecordBatch::columns) {
+        for buffer in column.to_data().buffers() {
+            if window.len() + buffer.len() > window.capacity() {
+                black_box(&mut window).clear();
+            }
+            window.extend_from_slice(buffer.as_slice());
+        }
+    }
+    black_box(window);
+    row_count(batches)
 }

@@ -1,8 +1,8 @@
 //! Limits the files that partitioned writes keep open while they still read their input.
 
-use datafusion::execution::memory_pool::MemoryLimit;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::spool::share_of_limit;
 use super::stage::{RowIds, Stage};
 
 /// For all the writes of a process: half of the lowest common limit on file descriptors.
@@ -25,12 +25,11 @@ impl EarlyFiles {
             true => (&LOCAL, LOCAL_BYTES),
             false => (&REMOTE, REMOTE_BYTES),
         };
-        let left = match stage.context.memory_pool().memory_limit() {
-            // Lance's own writer cannot be told to end its pages, and an open file holds on to the
-            // ids that its rows keep.
-            _ if !stage.target.has_own_encoder() || row_ids != RowIds::New => 0,
-            MemoryLimit::Finite(limit) => limit / 6 / inputs.max(1) / bytes,
-            MemoryLimit::Infinite | MemoryLimit::Unknown => usize::MAX,
+        // Lance's own writer cannot be told to end its pages, and an open file holds on to the ids
+        // that its rows keep.
+        let left = match stage.target.has_own_encoder() && row_ids == RowIds::New {
+            true => share_of_limit(&stage.context, inputs) / bytes,
+            false => 0,
         };
         Self { shared, left }
     }

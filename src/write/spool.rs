@@ -20,15 +20,20 @@ use parking_lot::Mutex;
 
 use super::settings::Settings;
 
-/// The bytes that each of `sharers` may hold. A write has up to three such buffers at a time, and
-/// under a memory limit they together leave half of it to the query.
+/// The bytes that each of `sharers` may hold.
 pub(crate) fn buffer_size(settings: &Settings, context: &TaskContext, sharers: usize) -> usize {
     const ENOUGH_TO_BE_EFFICIENT: usize = 32 << 20;
     let (wanted, sharers) = (settings.write_buffer_size, sharers.max(1));
     let share = (wanted / sharers).max(wanted.min(ENOUGH_TO_BE_EFFICIENT));
+    share.min(share_of_limit(context, sharers))
+}
+
+/// A write has up to three buffers at a time, and under a memory limit they together leave half of it
+/// to the query. This is what each of the `sharers` of one buffer gets.
+pub(super) fn share_of_limit(context: &TaskContext, sharers: usize) -> usize {
     match context.memory_pool().memory_limit() {
-        MemoryLimit::Finite(limit) => share.min(limit / 6 / sharers),
-        MemoryLimit::Infinite | MemoryLimit::Unknown => share,
+        MemoryLimit::Finite(limit) => limit / 6 / sharers.max(1),
+        MemoryLimit::Infinite | MemoryLimit::Unknown => usize::MAX,
     }
 }
 

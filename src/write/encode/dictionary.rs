@@ -8,8 +8,10 @@ use arrow::array::{
     UInt64Array,
 };
 use arrow::buffer::ScalarBuffer;
-use arrow::datatypes::{ArrowNativeType, DataType};
+use arrow::datatypes::DataType;
 use hashbrown::HashMap;
+
+use crate::write::grouping::words;
 
 /// Whoever reads one row of a page reads its whole dictionary.
 const MOST_VALUES: usize = 1 << 15;
@@ -30,7 +32,7 @@ impl Dictionary {
             DataType::Utf8 | DataType::Binary => of_bytes::<i32>(arrays, rows),
             DataType::LargeUtf8 | DataType::LargeBinary => of_bytes::<i64>(arrays, rows),
             DataType::Decimal128(..) => {
-                let arrays = Vec::from_iter(arrays.iter().map(words::<i128>));
+                let arrays = Vec::from_iter(arrays.iter().map(|array| words::<i128>(array)));
                 let values = arrays.iter().map(|array| array.iter().copied());
                 let (codes, values) = number(values, rows, rows / 4)?;
                 let values = Arc::new(Decimal128Array::from(values));
@@ -38,7 +40,7 @@ impl Dictionary {
             }
             DataType::Interval(_) => None,
             other if other.primitive_width() == Some(size_of::<u64>()) => {
-                let arrays = Vec::from_iter(arrays.iter().map(words::<u64>));
+                let arrays = Vec::from_iter(arrays.iter().map(|array| words::<u64>(array)));
                 let all_bits = |bits: u64, array: &ScalarBuffer<u64>| {
                     array.iter().fold(bits, |bits, value| bits | value)
                 };
@@ -53,12 +55,6 @@ impl Dictionary {
             _ => None,
         }
     }
-}
-
-/// The values of a primitive array of `T`'s width.
-fn words<T: ArrowNativeType>(array: &ArrayRef) -> ScalarBuffer<T> {
-    let data = array.to_data();
-    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
 }
 
 fn of_bytes<O: OffsetSizeTrait>(arrays: &[ArrayRef], rows: usize) -> Option<Dictionary> {

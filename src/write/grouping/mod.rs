@@ -6,55 +6,41 @@
 //!
 //! This module depends on nothing else in the crate, so that the benchmark can include it.
 
-mod deal;
+mod gather;
+mod keys;
+mod narrow;
+mod order;
+mod spare;
+mod text;
 mod window;
 
-use std::collections::HashMap;
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
-use arrow::compute::{cast, take_record_batch};
-use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
-use arrow::row::{RowConverter, SortField};
-use datafusion::common::{Result, ScalarValue, exec_datafusion_err, exec_err};
-use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
-use datafusion::physical_plan::aggregates::order::GroupOrdering;
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::cast;
+use arrow::datatypes::{
+    ArrowNativeType, DataType, Field, FieldRef, Schema, SchemaRef, ToByteSlice,
+};
+use datafusion::common::{Result, ScalarValue, exec_err};
 
+use keys::Keys;
+pub(crate) use keys::too_many_partitions;
+use order::{Labels, Span};
 use window::Window;
 
-const MOST_WINDOW_BYTES: usize = 24 << 20;
+pub(crate) const MOST_WINDOW_BYTES: usize = 24 << 20;
+/// A long batch is gathered in pieces of this length, whose columns stay in the processor's cache.
+const PIECE_ROWS: usize = 8192;
 
-/// Numbers the distinct keys of a stream of batches, in order of first appearance.
+/// Groups a stream of batches. A key has the same group in all of them.
 pub(crate) struct Grouper {
-    max_groups: usize,
-    index: Option<KeyIndex>,
-    keys: Vec<Vec<ScalarValue>>,
-    /// The group of each row of the current batch.
-    groups: Vec<usize>,
-    /// One for each group. None has rows between batches.
-    spans: Vec<Span>,
+    keys: Keys,
+    labels: Labels,
     window: Window,
     window_bytes: usize,
-}
-
-/// The rows that one group has in a batch.
-#[derive(Clone, Copy, Default)]
-struct Span {
-    first: u32,
-    last: u32,
-    rows: u32,
-}
-
-impl Span {
-    fn is_contiguous(&self) -> bool {
-        self.last - self.first + 1 == self.rows
-    }
-}
-
-enum KeyIndex {
-    Kernels(Box<dyn GroupValues>),
-    Scalars(HashMap<Vec<ScalarValue>, usize>),
 }
 
 /// The groups of one batch, or of several whose groups are all interleaved.
@@ -75,11 +61,8 @@ impl Grouper {
     /// It gathers batches of up to `window_bytes` in all together.
     pub(crate) fn new(max_groups: usize, window_bytes: usize) -> Self {
         Self {
-            max_groups,
-            index: None,
-            keys: vec![],
-            groups: vec![],
-            spans: vec![],
+            keys: Keys::new(max_groups),
+            labels: Labels::default(),
             window: Window::default(),
             window_bytes: window_bytes.min(MOST_WINDOW_BYTES),
         }
@@ -87,7 +70,7 @@ impl Grouper {
 
     /// The key of each group so far.
     pub(crate) fn keys(&self) -> &[Vec<ScalarValue>] {
-        &self.keys
+        &self.keys.values
     }
 
     /// Groups `batch`, of `bytes`, by `keys`, which have a value for each of its rows. If all its
@@ -98,33 +81,25 @@ impl Grouper {
         bytes: usize,
         keys: &[ArrayRef],
     ) -> Result<Vec<Grouped>> {
-        if u32::try_from(batch.num_rows()).is_err() {
-            return exec_err!(
-                "a batch of {} rows is too large to partition",
-                batch.num_rows()
-            );
+        let rows = batch.num_rows();
+        if u32::try_from(rows).is_err() {
+            return exec_err!("a batch of {rows} rows is too large to partition");
         }
-        let present = self.find_groups(keys)?;
-        let views = batch
-            .columns()
-            .iter()
-            .filter_map(|it| it.as_string_view_opt());
-        let viewed: usize = views.map(|views| views.total_buffer_bytes_used()).sum();
-        let bytes = bytes + viewed + batch.num_rows() * size_of::<u32>();
-        let has_slices = present.iter().any(|(_, span)| span.is_contiguous());
+        let present = self.keys.find_groups(keys, &mut self.labels)?;
         let mut done = vec![];
-        if has_slices || self.window.bytes + bytes > self.window_bytes {
+        if present.iter().any(|(_, span)| span.is_contiguous()) {
             done.extend(self.flush()?);
-        }
-        if has_slices {
-            self.window.spare.clear();
             done.push(self.split(&cast_views(batch)?, &present)?);
-        } else if !present.is_empty() {
-            let counts = present.iter().map(|(group, span)| (*group, span.rows));
-            self.window.add(batch, bytes, &self.groups, counts);
-            if self.window.has_long_runs() || self.window.bytes >= self.window_bytes {
-                done.extend(self.flush()?);
+        } else if rows > 2 * PIECE_ROWS {
+            for start in (0..rows).step_by(PIECE_ROWS) {
+                let length = PIECE_ROWS.min(rows - start);
+                let keys = Vec::from_iter(keys.iter().map(|key| key.slice(start, length)));
+                let present = self.keys.find_groups(&keys, &mut self.labels)?;
+                let piece = batch.slice(start, length);
+                done.extend(self.hold(&piece, bytes.div_ceil(rows) * length, &present)?);
             }
+        } else if rows > 0 {
+            done.extend(self.hold(batch, bytes, &present)?);
         }
         Ok(done)
     }
@@ -134,70 +109,84 @@ impl Grouper {
         self.window.take()
     }
 
-    /// Fills `groups`, and returns the groups that have rows.
-    fn find_groups(&mut self, keys: &[ArrayRef]) -> Result<Vec<(usize, Span)>> {
-        let index = match &mut self.index {
-            Some(index) => index,
-            none => none.insert(KeyIndex::for_keys(keys)?),
-        };
-        self.groups.clear();
-        let count = index.intern(keys, &mut self.groups)?;
-        if count > self.max_groups {
-            return Err(too_many_partitions(self.max_groups));
+    /// Has `batch` wait in the window, which is gathered when it is full.
+    fn hold(
+        &mut self,
+        batch: &RecordBatch,
+        bytes: usize,
+        present: &[(usize, Span)],
+    ) -> Result<Vec<Grouped>> {
+        let views = (batch.columns().iter()).filter_map(|it| it.as_string_view_opt());
+        let viewed: usize = views.map(|views| views.total_buffer_bytes_used()).sum();
+        let bytes = bytes + viewed + batch.num_rows() * size_of::<u32>();
+        let mut done = vec![];
+        if self.window.bytes + bytes > self.window_bytes {
+            done.extend(self.flush()?);
         }
-        self.spans.resize(count, Span::default());
-        self.keys.resize(count, vec![]);
-        let (spans, mut present) = (self.spans.as_mut_slice(), vec![]);
-        for (&group, row) in self.groups.iter().zip(0..) {
-            let span = &mut spans[group];
-            if span.rows == 0 {
-                present.push(group);
-                span.first = row;
-            }
-            (span.rows, span.last) = (span.rows + 1, row);
+        self.add_to_window(batch, bytes, present, &[]);
+        if self.window.has_long_runs() || self.window.bytes >= self.window_bytes {
+            done.extend(self.flush()?);
         }
-        let with_span = |group: usize| {
-            let span = std::mem::take(&mut spans[group]);
-            if self.keys[group].is_empty() {
-                self.keys[group] = key_at(keys, span.first as usize)?;
-            }
-            Ok((group, span))
-        };
-        present.into_iter().map(with_span).collect()
+        Ok(done)
     }
 
-    /// Leaves the contiguous groups where they are in `batch`, and gathers the others.
+    /// Leaves the contiguous groups where they are in `batch`, and gathers the others. The window
+    /// is empty.
     fn split(&mut self, batch: &RecordBatch, present: &[(usize, Span)]) -> Result<Grouped> {
-        let (mut runs, mut gathered) = (Vec::with_capacity(present.len()), 0);
-        for &(group, span) in present {
+        let (sliced, interleaved): (Vec<_>, Vec<_>) =
+            present.iter().partition(|(_, span)| span.is_contiguous());
+        let mut batches = vec![batch.clone()];
+        if !interleaved.is_empty() {
+            self.add_to_window(batch, 0, &interleaved, &sliced);
+            batches.extend(self.flush()?.into_iter().flat_map(|it| it.batches));
+        }
+        // Nothing tells how soon a window will need them.
+        self.window.spare.clear();
+        let mut gathered = 0;
+        let run = |&(group, span): &(usize, Span)| {
             let (batch, first) = match span.is_contiguous() {
                 true => (0, span.first),
                 false => {
-                    // From here on: where its next row goes, and how many are left.
-                    self.spans[group] = Span {
-                        first: gathered,
-                        ..span
-                    };
                     gathered += span.rows;
                     (1, gathered - span.rows)
                 }
             };
             let rows = first as usize..(first + span.rows) as usize;
-            runs.push(Run { group, batch, rows });
-        }
-        let mut batches = vec![batch.clone()];
-        if gathered > 0 {
-            let mut order = vec![0; gathered as usize];
-            for (&group, row) in self.groups.iter().zip(0..) {
-                let left = &mut self.spans[group];
-                if left.rows > 0 {
-                    order[left.first as usize] = row;
-                    (left.first, left.rows) = (left.first + 1, left.rows - 1);
-                }
-            }
-            batches.push(take_record_batch(batch, &UInt32Array::from(order))?);
-        }
+            Run { group, batch, rows }
+        };
+        let runs = present.iter().map(run).collect();
         Ok(Grouped { batches, runs })
+    }
+
+    /// `wanted` and `others` are together the groups of `batch`.
+    fn add_to_window(
+        &mut self,
+        batch: &RecordBatch,
+        bytes: usize,
+        wanted: &[(usize, Span)],
+        others: &[(usize, Span)],
+    ) {
+        let spans = wanted.iter().chain(others).map(|(_, span)| span);
+        let mut rows = self.labels.sorted(spans);
+        rows.truncate(wanted.iter().map(|(_, span)| span.rows as usize).sum());
+        let counts = wanted.iter().map(|(group, span)| (*group, span.rows));
+        self.window.add(batch, bytes, rows, counts);
+    }
+}
+
+/// The values of a primitive array of `T`'s width.
+pub(crate) fn words<T: ArrowNativeType>(array: &dyn Array) -> ScalarBuffer<T> {
+    let data = array.to_data();
+    ScalarBuffer::new(data.buffers()[0].clone(), data.offset(), data.len())
+}
+
+/// Reads `values` in order, which is far faster than meeting each of their cache lines out of order.
+fn prefetch<T: ArrowNativeType>(values: &[T]) {
+    const CACHE_LINE: usize = 64;
+    const STAYS_IN_CACHE: usize = 2 << 20;
+    if size_of_val(values) <= STAYS_IN_CACHE {
+        let lines = values.to_byte_slice().iter().step_by(CACHE_LINE);
+        black_box(lines.fold(0, |all, byte| all ^ byte));
     }
 }
 
@@ -226,55 +215,13 @@ fn cast_views(batch: &RecordBatch) -> Result<RecordBatch> {
     )?)
 }
 
-pub(crate) fn too_many_partitions(limit: usize) -> datafusion::common::DataFusionError {
-    exec_datafusion_err!(
-        "this write has more than {limit} partitions; partition by columns with fewer values, \
-         or raise the option max_partitions (SET lance.max_partitions)"
-    )
-}
-
-impl KeyIndex {
-    fn for_keys(keys: &[ArrayRef]) -> Result<Self> {
-        let types = || keys.iter().map(|key| key.data_type().clone());
-        if let Some(slow) =
-            types().find(|key| !RowConverter::supports_fields(&[SortField::new(key.clone())]))
-        {
-            log::info!("partitioning row by row: Arrow's kernels cannot group keys of type {slow}");
-            return Ok(Self::Scalars(HashMap::new()));
-        }
-        let fields: Vec<_> = types().map(|key| Field::new("key", key, true)).collect();
-        Ok(Self::Kernels(new_group_values(
-            Arc::new(Schema::new(fields)),
-            &GroupOrdering::None,
-        )?))
-    }
-
-    /// Gives each row's group, and returns the number of groups so far.
-    fn intern(&mut self, keys: &[ArrayRef], groups: &mut Vec<usize>) -> Result<usize> {
-        match self {
-            Self::Kernels(values) => values.intern(keys, groups).map(|()| values.len()),
-            Self::Scalars(known) => {
-                for row in 0..keys.first().map_or(0, |key| key.len()) {
-                    let next = known.len();
-                    groups.push(*known.entry(key_at(keys, row)?).or_insert(next));
-                }
-                Ok(known.len())
-            }
-        }
-    }
-}
-
-fn key_at(keys: &[ArrayRef], row: usize) -> Result<Vec<ScalarValue>> {
-    // Compacted, a nested value no longer holds on to its batch.
-    let value = |key: &ArrayRef| ScalarValue::try_from_array(key, row).map(ScalarValue::compacted);
-    keys.iter().map(value).collect()
-}
-
 #[cfg(test)]
 mod tests {
-    use arrow::array::{Array, BinaryArray, Int32Array, MapArray, StringArray};
+    use std::collections::HashMap;
+
+    use arrow::array::{BinaryArray, Int32Array, MapArray, StringArray, UInt32Array};
     use arrow::compute::kernels::cmp;
-    use arrow::compute::{concat_batches, filter_record_batch};
+    use arrow::compute::{concat_batches, filter_record_batch, take_record_batch};
     use arrow::datatypes::Int32Type;
     use rand::rngs::StdRng;
     use rand::{Rng, SeedableRng};
@@ -386,6 +333,28 @@ mod tests {
             let has_key = cmp::eq(&keys, &key[0].to_scalar().unwrap()).unwrap();
             assert_eq!(found, filter_record_batch(&all, &has_key).unwrap());
         }
+    }
+
+    #[test]
+    fn a_long_batch_is_gathered_a_window_at_a_time() {
+        // Its last piece is one row.
+        let rows = 5 * PIECE_ROWS as i32 + 1;
+        let values: ArrayRef = Arc::new(Int32Array::from_iter_values(0..rows));
+        let batch = RecordBatch::try_from_iter([("value", values)]).unwrap();
+        let keys = numbers(&Vec::from_iter((0..rows).map(|row| row % 50)));
+        let mut grouper = Grouper::new(50, 2 * 8 * PIECE_ROWS);
+        let mut done = grouper.push(&batch, 4 * rows as usize, &[keys]).unwrap();
+        done.extend(grouper.flush().unwrap());
+        assert_eq!(done.len(), 3);
+        let mut found = vec![Vec::<i32>::new(); 50];
+        for Grouped { batches, runs } in done {
+            for Run { group, batch, rows } in runs {
+                let values = batches[batch].column(0).as_primitive::<Int32Type>();
+                found[group].extend(&values.values()[rows]);
+            }
+        }
+        let expected = (0..50).map(|key| Vec::from_iter((key..rows).step_by(50)));
+        assert_eq!(found, Vec::from_iter(expected));
     }
 
     struct Recorder(parking_lot::Mutex<Vec<String>>);
