@@ -30,7 +30,7 @@ pub(super) fn report(whole: &[RecordBatch], rounds: usize) {
     };
     println!(
         "\n{:24} {:>10} {:>8} {:>9} {:>11} {:>11} {:>10}",
-        "grouping", "row by row", "ours", "speed-up", "two threads", "row by row", "plain copy"
+        "grouping", "row by row", "ours", "speed-up", "two threads", "baseline's", "plain copy"
     );
     for (name, batches) in [
         ("the key alone", projected(&[key])),
@@ -106,10 +106,10 @@ fn row_by_row(batches: &[RecordBatch]) -> usize {
     batches.iter().map(split).sum()
 }
 
-/// The least that any gathering costs: every byte is copied in order, to as much memory as a window
-/// has, and nothing is grouped.
+/// For scale: every byte is copied in order, to as much memory as the largest window has, and nothing
+/// is grouped.
 fn plain_copy(batches: &[RecordBatch]) -> usize {
-    let mut window = Vec::with_capacity(grouping::MOST_WINDOW_BYTES);
+    let mut window = Vec::with_capacity(24 << 20);
     for column in batches.iter().flat_map(RecordBatch::columns) {
         for buffer in column.to_data().buffers() {
             if window.len() + buffer.len() > window.capacity() {

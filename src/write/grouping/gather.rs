@@ -1,7 +1,7 @@
 //! Puts the rows of a column, which is in several pieces, in the order of their groups.
 //!
-//! A flat column is gathered piece by piece, so that what is read stays in the processor's cache,
-//! and each group's share of a piece is written in one go.
+//! A flat column is gathered block by block, so that what is read stays in the processor's cache,
+//! and each group's share of a block is written in one go.
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -17,23 +17,46 @@ use super::spare::{Buffers, Spare};
 use super::text::{Strings, Text, Views, copy};
 use super::{Run, prefetch, words};
 
-/// The rows to gather from one piece, share after share.
-pub(super) struct Picks {
-    pub(super) rows: Vec<u32>,
+/// Consecutive rows of one piece.
+pub(super) struct Block {
+    pub(super) piece: usize,
+    pub(super) rows: Range<usize>,
     pub(super) shares: Vec<Share>,
 }
 
-/// The rows that one piece adds to one run.
+/// The rows that one block adds to one run.
 pub(super) struct Share {
     pub(super) run: u32,
-    /// The run's rows from earlier pieces.
+    /// How many rows the run has from earlier blocks.
     pub(super) earlier: u32,
-    pub(super) rows: u32,
+    /// Where they are listed among the picks of the piece, in ascending order.
+    pub(super) picks: Range<u32>,
+}
+
+impl Share {
+    /// Takes away the rows before `end`.
+    pub(super) fn split_off(&mut self, picks: &[u32], end: usize) -> Self {
+        let count = match self.rows(picks) {
+            rows @ [.., last] if (*last as usize) < end => rows.len(),
+            rows => rows.iter().take_while(|row| (**row as usize) < end).count(),
+        } as u32;
+        let picks = self.picks.start..self.picks.start + count;
+        let taken = Self { picks, ..*self };
+        self.picks.start += count;
+        self.earlier += count;
+        taken
+    }
+
+    fn rows<'p>(&self, picks: &'p [u32]) -> &'p [u32] {
+        &picks[self.picks.start as usize..self.picks.end as usize]
+    }
 }
 
 pub(super) struct Gatherer<'a> {
-    /// One for each piece.
-    picks: &'a [Picks],
+    /// For each piece, the rows to gather.
+    picks: &'a [Vec<u32>],
+    /// All the rows of all the pieces, in order.
+    blocks: &'a [Block],
     runs: &'a [Run],
     rows: usize,
     /// The row that goes to each place, counted through all the pieces.
@@ -41,9 +64,10 @@ pub(super) struct Gatherer<'a> {
 }
 
 impl<'a> Gatherer<'a> {
-    pub(super) fn new(picks: &'a [Picks], runs: &'a [Run]) -> Self {
+    pub(super) fn new(picks: &'a [Vec<u32>], blocks: &'a [Block], runs: &'a [Run]) -> Self {
         Self {
             picks,
+            blocks,
             runs,
             rows: runs.last().map_or(0, |run| run.rows.end),
             sources: OnceCell::new(),
@@ -68,7 +92,7 @@ impl<'a> Gatherer<'a> {
             (other, Some(8)) if !matches!(other, DataType::Interval(_)) => {
                 self.words::<u64>(pieces, buffers)
             }
-            _ => return Ok(take(&concat(pieces)?, self.sources(pieces), None)?),
+            _ => return Ok(take(&concat(pieces)?, self.sources(), None)?),
         };
         let data = ArrayData::builder(data_type.clone())
             .len(self.rows)
@@ -77,19 +101,19 @@ impl<'a> Gatherer<'a> {
         Ok(make_array(data.build()?))
     }
 
-    /// For each share of a piece: its run, where it goes, and its rows.
-    fn shares(&self, piece: usize) -> impl Iterator<Item = (usize, Range<usize>, &[u32])> {
-        let Picks { rows, shares } = &self.picks[piece];
-        shares.iter().scan(rows.as_slice(), |left, share| {
-            let (run, rows) = (share.run as usize, left.split_off(..share.rows as usize)?);
+    /// For each share of `block`: its run, where it goes, and its rows.
+    fn shares(&self, block: &'a Block) -> impl Iterator<Item = (usize, Range<usize>, &[u32])> {
+        let picks = self.picks[block.piece].as_slice();
+        block.shares.iter().map(|share| {
+            let (run, rows) = (share.run as usize, share.rows(picks));
             let start = self.runs[run].rows.start + share.earlier as usize;
-            Some((run, start..start + rows.len(), rows))
+            (run, start..start + rows.len(), rows)
         })
     }
 
-    /// Puts the `value` of each picked row of a piece in its place.
-    fn place<T>(&self, piece: usize, gathered: &mut [T], value: impl Fn(usize) -> T) {
-        for (_, places, rows) in self.shares(piece) {
+    /// Puts the `value` of each picked row of `block` in its place.
+    fn place<T>(&self, block: &'a Block, gathered: &mut [T], value: impl Fn(usize) -> T) {
+        for (_, places, rows) in self.shares(block) {
             for (place, row) in gathered[places].iter_mut().zip(rows) {
                 *place = value(*row as usize);
             }
@@ -97,12 +121,12 @@ impl<'a> Gatherer<'a> {
     }
 
     fn words<T: ArrowNativeType>(&self, pieces: &[&dyn Array], buffers: &mut Buffers) -> Buffer {
+        let pieces = Vec::from_iter(pieces.iter().map(|piece| words::<T>(*piece)));
         let mut gathered = buffers.take::<T>(self.rows);
-        for (number, piece) in pieces.iter().enumerate() {
-            let words = words::<T>(*piece);
-            let words = &words[..];
-            prefetch(words);
-            self.place(number, &mut gathered, |row| words[row]);
+        for block in self.blocks {
+            let words = &pieces[block.piece][..];
+            prefetch(&words[block.rows.clone()]);
+            self.place(block, &mut gathered, |row| words[row]);
         }
         buffers.hand_out(gathered)
     }
@@ -113,11 +137,11 @@ impl<'a> Gatherer<'a> {
         spare: &mut Spare,
         as_text: impl Fn(&'p dyn Array) -> T,
     ) -> Result<ArrayRef> {
-        let texts = Vec::from_iter(pieces.iter().map(|piece| as_text(*piece)));
         let mut sizes = vec![0; self.runs.len()];
-        for (number, text) in texts.iter().enumerate() {
-            text.prefetch_lengths();
-            for (run, _, rows) in self.shares(number) {
+        for block in self.blocks {
+            let text = as_text(pieces[block.piece]);
+            text.prefetch_lengths(block.rows.clone());
+            for (run, _, rows) in self.shares(block) {
                 sizes[run] += (rows.iter()).fold(0, |sum, row| sum + text.length(*row as usize));
             }
         }
@@ -136,12 +160,13 @@ impl<'a> Gatherer<'a> {
             8..20 => copy::<32, T>,
             _ => copy::<64, T>,
         };
-        for (number, text) in texts.iter().enumerate() {
-            text.prefetch_lengths();
-            text.prefetch_bytes();
-            for (run, places, rows) in self.shares(number) {
+        for block in self.blocks {
+            let text = as_text(pieces[block.piece]);
+            text.prefetch_lengths(block.rows.clone());
+            text.prefetch_bytes(block.rows.clone());
+            for (run, places, rows) in self.shares(block) {
                 let (room, ends) = (&mut room[run], &mut offsets[1..][places]);
-                room.start = copy(*text, rows, ends, &mut gathered[..room.end], room.start);
+                room.start = copy(text, rows, ends, &mut gathered[..room.end], room.start);
             }
         }
         let offsets = OffsetBuffer::new(spare.offsets.hand_out(offsets).into());
@@ -152,20 +177,21 @@ impl<'a> Gatherer<'a> {
     fn nulls(&self, pieces: &[&dyn Array]) -> Option<NullBuffer> {
         pieces.iter().find(|piece| piece.null_count() > 0)?;
         let mut is_valid = vec![true; self.rows];
-        for (number, piece) in pieces.iter().enumerate() {
-            if let Some(nulls) = piece.nulls() {
-                self.place(number, &mut is_valid, |row| nulls.is_valid(row));
+        for block in self.blocks {
+            if let Some(nulls) = pieces[block.piece].nulls() {
+                self.place(block, &mut is_valid, |row| nulls.is_valid(row));
             }
         }
         Some(is_valid.into())
     }
 
-    fn sources(&self, pieces: &[&dyn Array]) -> &UInt32Array {
+    fn sources(&self) -> &UInt32Array {
         self.sources.get_or_init(|| {
-            let (mut sources, mut first) = (vec![0; self.rows], 0);
-            for (number, piece) in pieces.iter().enumerate() {
-                self.place(number, &mut sources, |row| (first + row) as u32);
-                first += piece.len();
+            let (mut sources, mut passed) = (vec![0; self.rows], 0);
+            for block in self.blocks {
+                let first = passed - block.rows.start;
+                self.place(block, &mut sources, |row| (first + row) as u32);
+                passed += block.rows.len();
             }
             sources.into()
         })

@@ -31,9 +31,7 @@ pub(crate) use keys::too_many_partitions;
 use order::{Labels, Span};
 use window::Window;
 
-pub(crate) const MOST_WINDOW_BYTES: usize = 24 << 20;
-/// A long batch is gathered in pieces of this length, whose columns stay in the processor's cache.
-const PIECE_ROWS: usize = 8192;
+const MOST_WINDOW_BYTES: usize = 24 << 20;
 
 /// Groups a stream of batches. A key has the same group in all of them.
 pub(crate) struct Grouper {
@@ -90,16 +88,17 @@ impl Grouper {
         if present.iter().any(|(_, span)| span.is_contiguous()) {
             done.extend(self.flush()?);
             done.push(self.split(&cast_views(batch)?, &present)?);
-        } else if rows > 2 * PIECE_ROWS {
-            for start in (0..rows).step_by(PIECE_ROWS) {
-                let length = PIECE_ROWS.min(rows - start);
-                let keys = Vec::from_iter(keys.iter().map(|key| key.slice(start, length)));
-                let present = self.keys.find_groups(&keys, &mut self.labels)?;
-                let piece = batch.slice(start, length);
-                done.extend(self.hold(&piece, bytes.div_ceil(rows) * length, &present)?);
-            }
         } else if rows > 0 {
-            done.extend(self.hold(batch, bytes, &present)?);
+            let views = (batch.columns().iter()).filter_map(|it| it.as_string_view_opt());
+            let viewed: usize = views.map(|views| views.total_buffer_bytes_used()).sum();
+            let bytes = bytes + viewed + rows * size_of::<u32>();
+            if self.window.bytes + bytes > self.window_bytes {
+                done.extend(self.flush()?);
+            }
+            self.add_to_window(batch, bytes, &present, &[]);
+            if self.window.has_long_runs() || self.window.bytes >= self.window_bytes {
+                done.extend(self.flush()?);
+            }
         }
         Ok(done)
     }
@@ -107,27 +106,6 @@ impl Grouper {
     /// The groups of the batches that wait.
     pub(crate) fn flush(&mut self) -> Result<Option<Grouped>> {
         self.window.take()
-    }
-
-    /// Has `batch` wait in the window, which is gathered when it is full.
-    fn hold(
-        &mut self,
-        batch: &RecordBatch,
-        bytes: usize,
-        present: &[(usize, Span)],
-    ) -> Result<Vec<Grouped>> {
-        let views = (batch.columns().iter()).filter_map(|it| it.as_string_view_opt());
-        let viewed: usize = views.map(|views| views.total_buffer_bytes_used()).sum();
-        let bytes = bytes + viewed + batch.num_rows() * size_of::<u32>();
-        let mut done = vec![];
-        if self.window.bytes + bytes > self.window_bytes {
-            done.extend(self.flush()?);
-        }
-        self.add_to_window(batch, bytes, present, &[]);
-        if self.window.has_long_runs() || self.window.bytes >= self.window_bytes {
-            done.extend(self.flush()?);
-        }
-        Ok(done)
     }
 
     /// Leaves the contiguous groups where they are in `batch`, and gathers the others. The window
@@ -336,25 +314,35 @@ mod tests {
     }
 
     #[test]
-    fn a_long_batch_is_gathered_a_window_at_a_time() {
-        // Its last piece is one row.
-        let rows = 5 * PIECE_ROWS as i32 + 1;
-        let values: ArrayRef = Arc::new(Int32Array::from_iter_values(0..rows));
-        let batch = RecordBatch::try_from_iter([("value", values)]).unwrap();
-        let keys = numbers(&Vec::from_iter((0..rows).map(|row| row % 50)));
-        let mut grouper = Grouper::new(50, 2 * 8 * PIECE_ROWS);
-        let mut done = grouper.push(&batch, 4 * rows as usize, &[keys]).unwrap();
-        done.extend(grouper.flush().unwrap());
-        assert_eq!(done.len(), 3);
-        let mut found = vec![Vec::<i32>::new(); 50];
-        for Grouped { batches, runs } in done {
-            for Run { group, batch, rows } in runs {
-                let values = batches[batch].column(0).as_primitive::<Int32Type>();
-                found[group].extend(&values.values()[rows]);
-            }
+    fn long_batches_keep_every_value_and_the_order_of_each_group() {
+        let rows = 2 * window::BLOCK_ROWS as i32 + 1;
+        let values = (0..2 * rows).map(|row| (row % 11 > 0).then_some(row));
+        let values: ArrayRef = Arc::new(Int32Array::from_iter(values));
+        let types = [
+            DataType::Int64,
+            DataType::Utf8,
+            DataType::Utf8View,
+            DataType::LargeUtf8,
+        ];
+        let columns = types.map(|to| (to.to_string(), cast(&values, &to).unwrap()));
+        let all = RecordBatch::try_from_iter(columns).unwrap();
+        // Some groups have no rows in some blocks.
+        let keys = Int32Array::from_iter_values((0..2 * rows).map(|row| row % 5 + row / 7000));
+
+        let mut grouper = Grouper::new(20, usize::MAX);
+        for start in [0, rows as usize] {
+            let keys: ArrayRef = Arc::new(keys.slice(start, rows as usize));
+            let done = grouper.push(&all.slice(start, rows as usize), 0, &[keys]);
+            assert!(done.unwrap().is_empty());
         }
-        let expected = (0..50).map(|key| Vec::from_iter((key..rows).step_by(50)));
-        assert_eq!(found, Vec::from_iter(expected));
+        let Grouped { batches, runs } = grouper.flush().unwrap().unwrap();
+        assert_eq!(batches[0].num_rows(), all.num_rows());
+        let all = cast_views(&all).unwrap();
+        for Run { group, batch, rows } in runs {
+            let has_key = cmp::eq(&keys, &grouper.keys()[group][0].to_scalar().unwrap()).unwrap();
+            let found = batches[batch].slice(rows.start, rows.len());
+            assert_eq!(found, filter_record_batch(&all, &has_key).unwrap());
+        }
     }
 
     struct Recorder(parking_lot::Mutex<Vec<String>>);

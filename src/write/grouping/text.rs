@@ -1,5 +1,7 @@
 //! Reads and copies the strings of a column, whether it has offsets or views.
 
+use std::ops::Range;
+
 use arrow::array::{StringArray, StringViewArray};
 use arrow::buffer::Buffer;
 use arrow::datatypes::ToByteSlice;
@@ -10,8 +12,8 @@ pub(super) trait Text: Copy {
     fn length(&self, row: usize) -> usize;
     /// A string with whatever follows it in its buffer, and its length.
     fn value(&self, row: usize) -> (&[u8], usize);
-    fn prefetch_lengths(&self);
-    fn prefetch_bytes(&self);
+    fn prefetch_lengths(&self, rows: Range<usize>);
+    fn prefetch_bytes(&self, rows: Range<usize>);
 }
 
 #[derive(Clone, Copy)]
@@ -40,14 +42,13 @@ impl Text for Strings<'_> {
         (&self.bytes[self.offsets[row] as usize..], self.length(row))
     }
 
-    fn prefetch_lengths(&self) {
-        prefetch(self.offsets);
+    fn prefetch_lengths(&self, rows: Range<usize>) {
+        prefetch(&self.offsets[rows]);
     }
 
-    fn prefetch_bytes(&self) {
-        if let [first, .., end] = *self.offsets {
-            prefetch(&self.bytes[first as usize..end as usize]);
-        }
+    fn prefetch_bytes(&self, rows: Range<usize>) {
+        let [first, end] = [rows.start, rows.end].map(|row| self.offsets[row] as usize);
+        prefetch(&self.bytes[first..end]);
     }
 }
 
@@ -83,14 +84,14 @@ impl Text for Views<'_> {
         (from, length)
     }
 
-    fn prefetch_lengths(&self) {
-        prefetch(self.views);
+    fn prefetch_lengths(&self, rows: Range<usize>) {
+        prefetch(&self.views[rows]);
     }
 
-    fn prefetch_bytes(&self) {
-        // Larger buffers than this are likely shared with other batches.
+    fn prefetch_bytes(&self, rows: Range<usize>) {
+        // Larger buffers than this are likely shared with other rows.
         let held: usize = self.buffers.iter().map(Buffer::len).sum();
-        if held <= 4 * size_of_val(self.views) {
+        if held <= 4 * size_of_val(&self.views[rows]) {
             self.buffers.iter().for_each(|buffer| prefetch(buffer));
         }
     }

@@ -4,18 +4,22 @@
 use arrow::array::RecordBatch;
 use datafusion::common::Result;
 
-use super::gather::{Gatherer, Picks, Share};
+use super::gather::{Block, Gatherer, Share};
 use super::spare::Spare;
 use super::{Grouped, Run, without_views};
 
 /// Longer runs than this gain nothing.
 const LONG_ENOUGH: usize = 4096;
+/// Blocks have this many rows, or more if the average share would otherwise be shorter than this.
+pub(super) const BLOCK_ROWS: usize = 8192;
+const SHORTEST_SHARE: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Window {
     batches: Vec<RecordBatch>,
     /// One for each batch.
-    picks: Vec<Picks>,
+    picks: Vec<Vec<u32>>,
+    blocks: Vec<Block>,
     pub(super) bytes: usize,
     rows: usize,
     /// The groups that have rows, in order of first appearance, each with their number.
@@ -27,34 +31,46 @@ pub(super) struct Window {
 }
 
 impl Window {
-    /// Adds the `rows` of `batch`, which come group after group, as many of each as `counts` says.
+    /// Adds the rows of `batch` that `picks` lists group after group, as many of each as `counts` says.
     pub(super) fn add(
         &mut self,
         batch: &RecordBatch,
         bytes: usize,
-        rows: Vec<u32>,
+        picks: Vec<u32>,
         counts: impl Iterator<Item = (usize, u32)>,
     ) {
-        let share = |(group, rows): (usize, u32)| {
+        let (mut left, mut end) = (Vec::new(), 0);
+        for (group, rows) in counts {
             self.positions
                 .resize(self.positions.len().max(group + 1), None);
-            let position = *self.positions[group].get_or_insert_with(|| {
+            let run = *self.positions[group].get_or_insert_with(|| {
                 self.present.push((group, 0));
                 self.present.len() as u32 - 1
             });
-            let so_far = &mut self.present[position as usize].1;
-            *so_far += rows;
-            Share {
-                run: position,
-                earlier: *so_far - rows,
+            let earlier = self.present[run as usize].1;
+            self.present[run as usize].1 += rows;
+            let picks = end..end + rows;
+            end = picks.end;
+            left.push(Share {
+                run,
+                earlier,
+                picks,
+            });
+        }
+        let block_rows = BLOCK_ROWS.max(left.len() * SHORTEST_SHARE);
+        for start in (0..batch.num_rows()).step_by(block_rows) {
+            let rows = start..batch.num_rows().min(start + block_rows);
+            let shares = left.iter_mut().map(|it| it.split_off(&picks, rows.end));
+            self.blocks.push(Block {
+                piece: self.batches.len(),
+                shares: shares.collect(),
                 rows,
-            }
-        };
-        let shares = Vec::from_iter(counts.map(share));
-        self.rows += rows.len();
+            });
+        }
+        self.rows += picks.len();
         self.bytes += bytes;
         self.batches.push(batch.clone());
-        self.picks.push(Picks { rows, shares });
+        self.picks.push(picks);
     }
 
     pub(super) fn has_long_runs(&self) -> bool {
@@ -65,6 +81,7 @@ impl Window {
     pub(super) fn take(&mut self) -> Result<Option<Grouped>> {
         let batches = std::mem::take(&mut self.batches);
         let picks = std::mem::take(&mut self.picks);
+        let blocks = std::mem::take(&mut self.blocks);
         (self.bytes, self.rows) = (0, 0);
         let Some(schema) = batches.first().map(RecordBatch::schema) else {
             return Ok(None);
@@ -76,7 +93,7 @@ impl Window {
             end = rows.end;
             runs.push(Run { group, batch, rows });
         }
-        let gatherer = Gatherer::new(&picks, &runs);
+        let gatherer = Gatherer::new(&picks, &blocks, &runs);
         self.spare
             .resize_with(schema.fields().len(), Spare::default);
         let columns = self.spare.iter_mut().enumerate().map(|(column, spare)| {
