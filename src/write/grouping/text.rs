@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use arrow::array::{StringArray, StringViewArray};
+use arrow::array::{ByteView, MAX_INLINE_VIEW_LEN, StringArray, StringViewArray};
 use arrow::buffer::Buffer;
 use arrow::datatypes::ToByteSlice;
 
@@ -71,17 +71,17 @@ impl<'p> Views<'p> {
 impl Text for Views<'_> {
     #[inline]
     fn length(&self, row: usize) -> usize {
-        self.views[row] as u32 as usize
+        ByteView::from(self.views[row]).length as usize
     }
 
     #[inline]
     fn value(&self, row: usize) -> (&[u8], usize) {
-        let (view, length) = (self.views[row], self.length(row));
-        let from = match length {
-            0..=12 => &self.views.to_byte_slice()[16 * row + 4..],
-            _ => &self.buffers[(view >> 64) as u32 as usize].as_slice()[(view >> 96) as usize..],
+        let view = ByteView::from(self.views[row]);
+        let from = match view.length {
+            0..=MAX_INLINE_VIEW_LEN => &self.views.to_byte_slice()[16 * row + 4..],
+            _ => &self.buffers[view.buffer_index as usize].as_slice()[view.offset as usize..],
         };
-        (from, length)
+        (from, view.length as usize)
     }
 
     fn prefetch_lengths(&self, rows: Range<usize>) {
