@@ -7,8 +7,10 @@ use datafusion::catalog::{Session, TableProvider, TableProviderFactory};
 use datafusion::common::{Constraint, Result, plan_err};
 use datafusion::logical_expr::{CreateExternalTable, Expr};
 
+use crate::builders::open_or_create;
 use crate::forward::forward_async;
-use crate::write::{TableDefinition, open_or_create, parsed};
+use crate::options::parsed;
+use crate::table::TableDefinition;
 use crate::{LanceOptions, LanceTableProvider, TableVersion};
 
 /// Serves `CREATE EXTERNAL TABLE .. STORED AS LANCE`, once it is registered with a session under

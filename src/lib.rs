@@ -64,35 +64,59 @@
 // Some accessors serve only the codecs. The lints run with every feature.
 #![cfg_attr(not(feature = "ballista"), allow(dead_code, unused_imports))]
 
+// In layers: a module imports only from those above it.
+mod error;
+mod forward;
+
+mod options;
+
+mod table;
+
+mod format;
+
+mod stats;
+
+mod group;
+mod scan;
+
+mod transaction;
+
+mod writer;
+
+mod physical_plan;
+
+mod search;
+
+mod maintenance;
+
+mod builders;
+mod provider;
+
+mod dataframe;
+mod factory;
+
 mod catalog;
-#[cfg(feature = "ballista")]
-mod cluster;
+mod dml;
+
 #[cfg(feature = "ballista")]
 mod codec;
-mod dataset;
-mod decode;
-mod dml;
-mod error;
-mod factory;
-mod forward;
-mod group;
-mod options;
-mod provider;
-mod scan;
-mod search;
-mod session;
-mod sql;
-mod stats;
-mod write;
 
+#[cfg(feature = "ballista")]
+mod cluster;
+
+mod sql;
+
+mod session;
+
+pub use builders::{CommitBuilder, Destination, InsertBuilder, Transaction, write_dataset};
 #[cfg(feature = "ballista")]
 pub use cluster::with_cluster;
 #[cfg(feature = "ballista")]
 pub use codec::{LanceLogicalCodec, LancePhysicalCodec};
-pub use dataset::TableVersion;
+pub use dataframe::DataFrameExt;
 pub use error::Error;
 pub use factory::LanceTableFactory;
-pub use group::{BatchStreamGrouper, DataFrameExt};
+pub use group::BatchStreamGrouper;
 pub use lance::Dataset;
 pub use lance::dataset::{WriteDestination, WriteMode, WriteParams};
 pub use options::LanceOptions;
@@ -100,7 +124,7 @@ pub use provider::LanceTableProvider;
 pub use scan::{ScanTask, ScanTasks};
 pub use search::Search;
 pub use session::SessionContextExt;
-pub use write::{CommitBuilder, Destination, InsertBuilder, Transaction, write_dataset};
+pub use table::TableVersion;
 
 /// Has the tests compile the manual's Rust.
 #[cfg(doctest)]

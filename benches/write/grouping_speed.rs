@@ -1,6 +1,6 @@
 //! The step that groups a batch's rows by partition, against doing that row by row.
 
-#[path = "../../src/write/grouping/mod.rs"]
+#[path = "../../src/writer/partitioned/grouping/mod.rs"]
 #[allow(dead_code, unused_imports)]
 mod grouping;
 

@@ -12,8 +12,8 @@ use lance_table::io::commit::ManifestNamingScheme;
 
 use super::opened::OpenTables;
 use crate::LanceTableProvider;
-use crate::dataset::stores::Location;
 use crate::error::{At, without_credentials};
+use crate::table::stores::Location;
 
 const SUFFIX: &str = ".lance";
 const VERSIONS: &str = "_versions";

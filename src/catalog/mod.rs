@@ -101,7 +101,9 @@ pub(crate) async fn register_schema(
         );
     };
     let folder = Folder::new(location, OpenTables::new(state, storage_options))?;
-    let schema = Arc::new(LanceSchema::open(folder).await?);
+    let functions = state.table_functions().keys();
+    let functions = functions.filter(|name| name.starts_with("lance_")).cloned();
+    let schema = Arc::new(LanceSchema::open(folder, functions.collect()).await?);
     let mut served: Arc<dyn SchemaProvider> = schema.clone();
     if name == defaults.default_schema {
         served = with_paths(state, served);

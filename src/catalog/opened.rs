@@ -12,8 +12,8 @@ use lance::Dataset;
 use lance_object_store::{ObjectMeta, ObjectStoreExt};
 use moka::sync::Cache;
 
-use crate::dataset::stores::Location;
 use crate::error::{At, without_credentials};
+use crate::table::stores::Location;
 use crate::{LanceTableProvider, TableVersion};
 
 const MAX_OPEN_TABLES: u64 = 256;

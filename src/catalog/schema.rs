@@ -10,8 +10,8 @@ use datafusion::logical_expr::TableType;
 use parking_lot::Mutex;
 
 use super::Folder;
+use crate::LanceTableProvider;
 use crate::forward::forward_async;
-use crate::{LanceTableProvider, sql};
 
 /// Serves each dataset of a folder as it is when a statement is planned. Views and tables that
 /// were registered live beside them, in memory, and come first.
@@ -19,14 +19,17 @@ use crate::{LanceTableProvider, sql};
 pub(crate) struct LanceSchema {
     folder: Folder,
     registered: MemorySchemaProvider,
+    /// The names of the `lance_*` table functions.
+    functions: BTreeSet<String>,
     /// The tables last seen in a bucket, for the questions that DataFusion asks synchronously.
     seen: Mutex<BTreeSet<String>>,
 }
 
 impl LanceSchema {
-    pub(super) async fn open(folder: Folder) -> Result<Self> {
+    pub(super) async fn open(folder: Folder, functions: BTreeSet<String>) -> Result<Self> {
         let schema = Self {
             folder,
+            functions,
             registered: MemorySchemaProvider::new(),
             seen: Mutex::default(),
         };
@@ -69,7 +72,7 @@ impl LanceSchema {
             return Ok(Some(table));
         }
         // DataFusion looks up a table function's name as a table's too, which costs a request.
-        if sql::is_function(name) && !self.is_dataset(name) {
+        if self.functions.contains(name) && !self.is_dataset(name) {
             return Ok(None);
         }
         let table = self.folder.open(name).await?;

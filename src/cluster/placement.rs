@@ -25,9 +25,10 @@ use datafusion_proto::bytes::{
 };
 
 use super::exec::ClusterExec;
+use crate::codec::LancePhysicalCodec;
+use crate::physical_plan;
 use crate::scan::LanceScanExec;
 use crate::search::SearchExec;
-use crate::{LancePhysicalCodec, write};
 
 const COMMIT_NODE: &str = "LanceCommitExec";
 /// A plan with none of these is not worth sending.
@@ -171,7 +172,7 @@ fn needs_own_options(node: &dyn ExecutionPlan) -> bool {
         .or(searched)
         .and_then(|dataset| dataset.store_params());
     params.is_some_and(|params| params.storage_options_accessor.is_some())
-        || write::needs_own_options(node)
+        || physical_plan::needs_own_options(node)
 }
 
 /// A repartition may promise to keep an order, but the shuffle that replaces it does not.

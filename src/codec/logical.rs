@@ -19,8 +19,10 @@ use serde::{Deserialize, Serialize};
 
 use super::table::{DeferredTable, OpenTables, TableMessage};
 use super::{damaged, frame, kind, source, unframe};
-use crate::sql::{SearchTable, WriteTarget};
-use crate::write::{self, TableDefinition};
+use crate::dml::WriteTarget;
+use crate::search::SearchTable;
+use crate::table::TableDefinition;
+use crate::transaction::portable_uri;
 use crate::{LanceTableProvider, WriteMode};
 
 /// Serialises Lance tables, searches of them, and the targets of `CREATE TABLE AS` and `COPY`.
@@ -65,7 +67,10 @@ impl LogicalExtensionCodec for LanceLogicalCodec {
     ) -> Result<()> {
         buf.extend(
             if let Some(table) = table.downcast_ref::<LanceTableProvider>() {
-                frame(kind::TABLE, &TableMessage::of_table(table)?.encode_to_vec())
+                frame(
+                    kind::TABLE,
+                    &TableMessage::of_table(table.source())?.encode_to_vec(),
+                )
             } else if let Some(search) = table.downcast_ref::<SearchTable>() {
                 frame(
                     kind::TABLE,
@@ -160,7 +165,7 @@ impl TargetMessage {
         let order = definition.order.iter();
         let order = order.map(|(column, by)| (column.clone(), by.descending, by.nulls_first));
         Ok(Self {
-            uri: write::portable_uri(&target.uri),
+            uri: portable_uri(&target.uri),
             mode: format!("{:?}", target.mode),
             primary_key: definition.primary_key.clone(),
             partitioned_by: definition.partitioned_by.clone(),

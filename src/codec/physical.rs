@@ -17,9 +17,9 @@ use super::scan::ScanMessage;
 use super::search::SearchMessage;
 use super::source::OpenVersions;
 use super::{damaged, decode, frame, kind, unframe};
+use crate::physical_plan;
 use crate::scan::LanceScanExec;
 use crate::search::SearchExec;
-use crate::write;
 
 /// Serialises the scan, search, writer and commit nodes of Lance tables.
 ///
@@ -62,7 +62,7 @@ impl PhysicalExtensionCodec for LancePhysicalCodec {
             frame(kind::SEARCH, &SearchMessage::new(search)?.encode_to_vec())
         } else if let Some(deferred) = node.downcast_ref::<DeferredExec>() {
             deferred.bytes.to_vec()
-        } else if let Some(body) = write::encode_node(node.as_ref()) {
+        } else if let Some(body) = physical_plan::encode_node(node.as_ref()) {
             frame(kind::WRITE, &body?)
         } else {
             return self.inner.try_encode(node, buf);
@@ -78,7 +78,7 @@ impl PhysicalExtensionCodec for LancePhysicalCodec {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let node = match unframe(buf)? {
             None => return self.inner.try_decode(buf, inputs, ctx),
-            Some((kind::WRITE, body)) => return write::decode_node(body, inputs),
+            Some((kind::WRITE, body)) => return physical_plan::decode_node(body, inputs),
             Some((kind::SCAN, body)) => {
                 decode::<ScanMessage>(body)?.into_node(buf, ctx, self, &self.versions)?
             }

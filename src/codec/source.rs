@@ -13,7 +13,8 @@ use prost::Message;
 
 use crate::error::At;
 use crate::scan::ScanCaches;
-use crate::{dataset, write};
+use crate::table::stores;
+use crate::transaction::portable_uri;
 
 const TABLES_KEPT_OPEN: u64 = 64;
 const IDLE_TIME: Duration = Duration::from_secs(600);
@@ -31,7 +32,7 @@ pub(super) struct Source {
 
 impl Source {
     pub(super) fn of(dataset: &Dataset) -> Result<Self> {
-        let uri = write::portable_uri(dataset.uri());
+        let uri = portable_uri(dataset.uri());
         if uri.starts_with("memory:") {
             return not_impl_err!("{uri} exists only in this process");
         }
@@ -44,7 +45,7 @@ impl Source {
 
     /// Credentials come from the stores registered with `runtime`, or else from the environment.
     pub(super) async fn open_latest(&self, runtime: &RuntimeEnv) -> Result<Arc<Dataset>> {
-        dataset::open(&self.uri, &HashMap::new(), Some(runtime)).await
+        stores::open(&self.uri, &HashMap::new(), Some(runtime)).await
     }
 
     pub(super) async fn open(&self, runtime: &RuntimeEnv) -> Result<Arc<Dataset>> {

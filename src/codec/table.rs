@@ -18,8 +18,9 @@ use super::deferred::Plan;
 use super::source::Source;
 use super::{OptionsMessage, damaged, decode};
 use crate::forward::forward_async;
+use crate::scan::ScanSource;
 use crate::scan::can_push_down;
-use crate::sql::SearchTable;
+use crate::search::SearchTable;
 use crate::{LanceTableProvider, TableVersion};
 
 /// By the bytes that they were decoded from. Two scans of one table must share one provider, or a
@@ -48,7 +49,7 @@ pub(super) struct TableMessage {
 }
 
 impl TableMessage {
-    pub(super) fn of_table(provider: &LanceTableProvider) -> Result<Self> {
+    pub(super) fn of_table(provider: &ScanSource) -> Result<Self> {
         let (table, schema) = (provider.table(), provider.schema());
         let system_columns = schema.fields().iter().skip(table.schema().fields().len());
         let fragments = provider.fragments().map(|ids| {
@@ -97,7 +98,7 @@ impl TableMessage {
             return Ok(Arc::new(table));
         };
         let search = serde_json::from_str(search).map_err(damaged)?;
-        let mut search = SearchTable::try_new(table, search)?;
+        let mut search = SearchTable::try_new(table.source().clone(), search)?;
         search.is_bound = true;
         Ok(Arc::new(search))
     }

@@ -1,23 +1,17 @@
-//! Statements that change stored rows: DELETE, UPDATE, MERGE, REPLACE, TRUNCATE and OPTIMIZE.
+//! Statements that change stored rows: DELETE, UPDATE and MERGE, and the target of COPY.
 //!
 //! DataFusion's `delete_from` and `update` hooks are given filters from the optimized plan, where
 //! `WHERE false` and subqueries have vanished, so they cannot be trusted. Instead each statement
 //! is rewritten, before optimization, into an ordinary query for the addresses of the rows that go
 //! and the values of the rows that come, and that query is inserted into a [`sink`].
 
-mod change_exec;
 mod merge;
-mod optimize;
-mod replace;
-mod replace_keys;
 mod rewrite;
 mod sink;
 mod statement;
 mod subqueries;
-mod truncate;
+mod write_target;
 
-pub(crate) use optimize::optimize;
-pub(crate) use replace::plan_replace;
-pub(crate) use rewrite::{install, not_installed};
+pub(crate) use rewrite::install;
 pub(crate) use statement::plan_statement;
-pub(crate) use truncate::plan_truncate;
+pub(crate) use write_target::{LanceFormat, PlanCopy, WriteTarget};

@@ -6,9 +6,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Fields};
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{
-    Column, DataFusionError, Result, not_impl_err, plan_datafusion_err, plan_err,
-};
+use datafusion::common::{Column, Result, not_impl_err, plan_err};
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::{
@@ -19,7 +17,6 @@ use lance_core::{ROW_ADDR, ROW_ID, is_system_column};
 
 use super::sink::{Effects, Sink};
 use crate::LanceTableProvider;
-use crate::write::check_writable;
 
 const RULE_NAME: &str = "lance_changes";
 
@@ -29,14 +26,6 @@ pub(crate) fn install(mut builder: SessionStateBuilder) -> SessionStateBuilder {
     rules.retain(|rule| rule.name() != RULE_NAME);
     rules.insert(0, Arc::new(RewriteChanges));
     builder
-}
-
-/// What the provider's own hook answers, since it is reached only without the rewrite.
-pub(crate) fn not_installed(statement: &str) -> DataFusionError {
-    plan_datafusion_err!(
-        "{statement} on a Lance table needs `install_lance()` on the session: without it DataFusion \
-         does not pass on the whole WHERE clause, and the wrong rows could change"
-    )
 }
 
 #[derive(Debug)]
@@ -173,7 +162,7 @@ pub(super) fn with_addresses(
                     && !scanned.table().is_pinned()
             })
     };
-    check_writable(provider.table())?;
+    provider.table().check_writable()?;
     match rows {
         LogicalPlan::TableScan(scan) if is_target(scan) => {
             let source = provider_as_source(Arc::new(

@@ -29,13 +29,13 @@ use lance_table::format::Fragment;
 use parking_lot::Mutex;
 use roaring::RoaringTreemap;
 
-use super::change_exec::{Action, LanceChangeExec, state_of};
 use crate::LanceTableProvider;
 use crate::error::Error;
 use crate::forward::forward_async;
-use crate::write::{
-    Change, Converter, InputOrder, Ledger, RowChange, RowIds, Stage, Target, WriteMetrics,
-    back_off, check_bounded, check_writable, commit, cooperative, run_all,
+use crate::physical_plan::{Action, LanceChangeExec, check_bounded, state_of};
+use crate::transaction::{Change, RowChange, StagedFiles, Target, back_off, commit};
+use crate::writer::{
+    Converter, FragmentWriter, InputOrder, RowIds, WriteMetrics, cooperative, run_all,
 };
 
 /// A column that is false for rows that only delete. The dot keeps it apart from stored columns.
@@ -70,7 +70,7 @@ impl Sink {
         effects: Effects,
         query: LogicalPlan,
     ) -> Result<LogicalPlan> {
-        check_writable(provider.table())?;
+        provider.table().check_writable()?;
         let may_run_again = can_run_twice(&query)?;
         Ok(Self {
             name,
@@ -181,7 +181,8 @@ impl Sink {
             (true, false) => RowIds::Kept,
             (true, true) => RowIds::Mixed,
         };
-        let target = Target::for_change(dataset, &self.provider.options(session), true).await?;
+        let target =
+            Target::for_change(dataset, &self.provider.source().options(session), true).await?;
         let action = Apply {
             splitter: Arc::new(Splitter::new(&target, &given, &self.effects, row_ids)?),
             sink: self.clone(),
@@ -247,7 +248,7 @@ impl Apply {
         metrics: WriteMetrics,
     ) -> Result<u64> {
         let (ledger, seen) = (
-            Ledger::new(&self.target),
+            StagedFiles::new(&self.target),
             Arc::new(Mutex::new(Seen::default())),
         );
         let added = inputs.into_iter().map(|input| {
@@ -264,7 +265,7 @@ impl Apply {
                 run_all(added.into_iter().map(TryStreamExt::try_collect::<Vec<_>>)).await?;
                 return Ok(vec![]);
             }
-            Stage::new(&self.target, &ledger, context, metrics)
+            FragmentWriter::new(&self.target, &ledger, context, metrics)
                 .await?
                 .run(added, self.row_ids)
                 .await
@@ -342,7 +343,7 @@ impl Splitter {
             adds_row,
             row_id,
             converter: adds
-                .then(|| target.converter(&input.project(&values)?))
+                .then(|| Converter::for_target(target, &input.project(&values)?))
                 .transpose()?,
             values,
             schema: Arc::new(Schema::new_with_metadata(
@@ -408,7 +409,7 @@ impl Change for Staged<'_> {
     fn operation<'a>(
         &'a mut self,
         latest: Option<&'a Arc<Dataset>>,
-        ledger: &'a Ledger,
+        ledger: &'a StagedFiles,
     ) -> BoxFuture<'a, Result<Option<Operation>>> {
         Box::pin(async move {
             let Some(latest) = latest else {

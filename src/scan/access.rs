@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use roaring::RoaringBitmap;
 
-use crate::dataset::FragmentSize;
 use crate::stats::{ZONE_ROWS, zone_rows, zones_of};
+use crate::table::FragmentSize;
 
 /// Rows of one fragment, deleted ones included.
 #[derive(Debug, Clone, PartialEq, Eq)]

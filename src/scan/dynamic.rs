@@ -19,13 +19,13 @@ use datafusion::physical_expr::expressions::{
 };
 use datafusion::physical_expr::{PhysicalExpr, conjunction, split_conjunction};
 
+use super::conjunct::{cannot_fail, is_membership, tests_membership};
 use super::spec::{columns_of, replace_columns};
-use super::step::{cannot_fail, is_membership, tests_membership};
 
 type Expr = Arc<dyn PhysicalExpr>;
 
 /// With more partitions, probing each one's hash table costs more than the join does.
-const MOST_PROBED_PARTITIONS: usize = 4;
+const MAX_PROBED_PARTITIONS: usize = 4;
 
 /// What is known of where a filter comes from.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -119,7 +119,7 @@ impl DynamicFilter {
             }
         }
         let for_rows = match branches.len() {
-            ..=MOST_PROBED_PARTITIONS => any_of(branches.iter().map(without_implied_bounds)),
+            ..=MAX_PROBED_PARTITIONS => any_of(branches.iter().map(without_implied_bounds)),
             _ => expr,
         };
         Ok(Some(Conditions {

@@ -29,10 +29,10 @@ use lance::Dataset;
 use super::access::AccessPlan;
 use super::dynamic::{DynamicFilter, Origin};
 use super::metrics::{AllMetrics, ScanMetrics};
+use super::null_aware_join::NullAwareJoinGuard;
 use super::plan::ScanPlan;
-use super::stream::Work;
+use super::stream::ScanPartition;
 use super::vetting::SoundFilters;
-use super::witness::Witness;
 use super::{explain, ordering, projection, statistics};
 
 #[derive(Clone)]
@@ -49,7 +49,7 @@ pub(crate) struct LanceScanExec {
     is_never_cast: bool,
     properties: Arc<PlanProperties>,
     statistics: OnceLock<Arc<Statistics>>,
-    witness: Arc<Witness>,
+    witness: Arc<NullAwareJoinGuard>,
     metrics: AllMetrics,
 }
 
@@ -81,7 +81,7 @@ impl LanceScanExec {
         Self {
             properties: properties(&plan, shares.len(), ordering::orderings(&plan, nulls_first)),
             nulls_first,
-            witness: Arc::new(Witness::new(shares.len())),
+            witness: Arc::new(NullAwareJoinGuard::new(shares.len())),
             plan: Arc::new(plan),
             shares: shares.into_iter().map(Arc::new).collect(),
             stays_whole: false,
@@ -150,7 +150,7 @@ impl LanceScanExec {
             .into_iter()
             .map(Arc::new)
             .collect();
-        self.witness = Arc::new(Witness::new(partitions));
+        self.witness = Arc::new(NullAwareJoinGuard::new(partitions));
         self.with_new_properties()
     }
 
@@ -347,7 +347,7 @@ impl ExecutionPlan for LanceScanExec {
             return internal_err!("the scan has no partition {partition}");
         };
         let has = |origin: Origin| self.dynamic.iter().any(|filter| filter.origin == origin);
-        let work = Work {
+        let work = ScanPartition {
             plan: Arc::clone(&self.plan),
             share: Arc::clone(share),
             partitions: self.shares.len(),

@@ -13,10 +13,10 @@ use arrow::datatypes::Schema;
 use datafusion::error::Result;
 use datafusion::physical_expr::{PhysicalExpr, conjunction};
 
+use super::conjunct::{Conjunct, Role, cannot_fail};
 use super::dynamic::DynamicFilter;
 use super::plan::ScanPlan;
 use super::spec::columns_of;
-use super::step::{Role, Step, cannot_fail};
 use crate::stats::Predicate;
 
 /// An optional condition that keeps a larger share of its rows costs more than it saves.
@@ -27,7 +27,7 @@ const REST: u64 = 32;
 /// A condition and how it has done so far.
 #[derive(Debug, Clone)]
 pub(super) struct Measured {
-    pub(super) step: Arc<Step>,
+    pub(super) step: Arc<Conjunct>,
     record: Arc<Record>,
 }
 
@@ -39,7 +39,7 @@ struct Record {
 }
 
 impl Measured {
-    fn new(step: Step, record: Arc<Record>) -> Self {
+    fn new(step: Conjunct, record: Arc<Record>) -> Self {
         Self {
             step: Arc::new(step),
             record,
@@ -107,7 +107,7 @@ impl RowFilter {
             widths.map(|width| width.unwrap_or(64)).sum::<usize>()
         });
         for filter in &partial {
-            steps.push(Step::new(filter, Role::MayFail, &schema)?);
+            steps.push(Conjunct::new(filter, Role::MayFail, &schema)?);
         }
         let follow = |filter: &DynamicFilter| Followed {
             filter: filter.clone(),
@@ -141,7 +141,7 @@ impl RowFilter {
                 .take()
                 .map(|known| known.record)
                 .unwrap_or_default();
-            let step = Step::new(&current.for_rows, Role::Optional, &self.schema)?;
+            let step = Conjunct::new(&current.for_rows, Role::Optional, &self.schema)?;
             followed.step = Some(Measured::new(step, record));
         }
         Ok(())
@@ -173,7 +173,7 @@ impl RowFilter {
 }
 
 /// One step for the conditions on each set of columns, which are then decoded once.
-fn by_columns(conditions: Vec<Arc<dyn PhysicalExpr>>, schema: &Schema) -> Result<Vec<Step>> {
+fn by_columns(conditions: Vec<Arc<dyn PhysicalExpr>>, schema: &Schema) -> Result<Vec<Conjunct>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for condition in conditions {
         groups
@@ -183,6 +183,6 @@ fn by_columns(conditions: Vec<Arc<dyn PhysicalExpr>>, schema: &Schema) -> Result
     }
     groups
         .into_values()
-        .map(|group| Step::new(&conjunction(group), Role::Required, schema))
+        .map(|group| Conjunct::new(&conjunction(group), Role::Required, schema))
         .collect()
 }

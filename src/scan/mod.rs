@@ -6,6 +6,8 @@
 //! 3. Each partition cuts its share into `morsels`, `filter`s them, and `stream`s what is left.
 
 mod access;
+mod conjunct;
+mod dense_keys;
 mod dynamic;
 mod exec;
 mod explain;
@@ -13,21 +15,21 @@ mod filter;
 mod index;
 mod metrics;
 mod morsels;
+mod null_aware_join;
 mod ordering;
 mod plan;
 mod projection;
+mod source;
 mod spec;
 mod statistics;
-mod step;
 mod stream;
-mod tabulated;
 mod tasks;
 mod vetting;
-mod witness;
 
 pub(crate) use access::{AccessPlan, FragmentRanges};
 pub(crate) use exec::LanceScanExec;
 pub(crate) use plan::{ScanCaches, ScanPlan};
+pub(crate) use source::ScanSource;
 pub(crate) use spec::{ScanColumn, ScanSpec, can_push_down};
 pub use tasks::{ScanTask, ScanTasks};
 pub(crate) use vetting::install;

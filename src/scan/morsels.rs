@@ -16,7 +16,7 @@ use super::access::{AccessPlan, FragmentRanges};
 use super::filter::{Measured, RowFilter};
 use super::metrics::{ScanMetrics, WHOLE_FRAGMENT};
 use super::plan::ScanPlan;
-use crate::decode::{FragmentReader, ReadContext, Rows};
+use crate::format::decode::{FragmentReader, ReadContext, Rows};
 use crate::stats::{Predicate, Zone, zone_rows};
 
 pub(super) struct OpenFragment {

@@ -9,11 +9,11 @@ use datafusion::physical_expr::PhysicalSortExpr;
 use datafusion::physical_expr::expressions::Column;
 
 use super::plan::ScanPlan;
-use crate::dataset::Location;
 use crate::stats::Zone;
+use crate::table::ColumnLocation;
 
 /// Each order slows the optimizer down, and in a tiny table every column has one.
-const MOST_ORDERS: usize = 16;
+const MAX_ORDERS: usize = 16;
 
 /// Positions in the scan's output, with their directions.
 type Order = Vec<(usize, SortOptions)>;
@@ -39,7 +39,7 @@ pub(super) fn orderings(plan: &ScanPlan, nulls_first: Option<bool>) -> Vec<Vec<P
             options,
         )
     };
-    let orders = declared.chain(found).take(MOST_ORDERS);
+    let orders = declared.chain(found).take(MAX_ORDERS);
     orders
         .map(|order| order.into_iter().map(sort_expr).collect())
         .collect()
@@ -88,8 +88,8 @@ fn file_order(plan: &ScanPlan, leader: usize, position: usize) -> Option<Order> 
         .stored()?
         .locate(plan.fragment(position))
     {
-        Location::File { file, slot } => Some((&file.path, slot)),
-        Location::Absent | Location::Composite => None,
+        ColumnLocation::File { file, slot } => Some((&file.path, slot)),
+        ColumnLocation::Absent | ColumnLocation::Composite => None,
     };
     let (file, _) = keys.first().and_then(|_| place(leader))?;
     let order = keys.iter().map_while(|key| {

@@ -13,9 +13,9 @@ use roaring::RoaringBitmap;
 use super::access::{AccessPlan, FragmentRanges};
 use super::index;
 use super::spec::ScanSpec;
-use crate::dataset::{FragmentSize, StoredColumn, SystemColumn, fragment_sizes};
-use crate::decode::{MetadataCache, ReadColumn};
+use crate::format::decode::{MetadataCache, ReadColumn};
 use crate::stats::{ColumnStats, Facts, FragmentStats, Outcomes, Predicate, StatsCache, Zone};
+use crate::table::{FragmentSize, StoredColumn, SystemColumn, fragment_sizes};
 
 /// What the scans of one table keep between queries.
 #[derive(Debug, Default)]

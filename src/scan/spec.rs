@@ -141,7 +141,7 @@ impl ScanSpec {
     fn accessed_field(&self, expr: &Arc<dyn PhysicalExpr>) -> Option<ScanColumn> {
         if let Some(column) = expr.downcast_ref::<Column>() {
             let column = self.columns.get(column.index())?;
-            return (!crate::dataset::is_indivisible(&column.field)).then(|| column.clone());
+            return (!crate::table::is_indivisible(&column.field)).then(|| column.clone());
         }
         let call = ScalarFunctionExpr::try_downcast_func::<GetFieldFunc>(expr.as_ref())?;
         let (parent, names) = call.args().split_first()?;
@@ -153,7 +153,7 @@ impl ScanSpec {
             };
             let (_, child) = children
                 .find(name)
-                .filter(|_| !crate::dataset::is_indivisible(&column.field))?;
+                .filter(|_| !crate::table::is_indivisible(&column.field))?;
             column.path.push(name.to_owned());
             let nullable = column.field.is_nullable() || child.is_nullable();
             let child = child.as_ref().clone().with_name(column.path.join("."));

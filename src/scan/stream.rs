@@ -19,14 +19,14 @@ use lance::dataset::fragment::FileFragment;
 use roaring::RoaringBitmap;
 
 use super::access::AccessPlan;
+use super::conjunct::{Conjunct, Role};
 use super::dynamic::DynamicFilter;
 use super::filter::RowFilter;
 use super::metrics::ScanMetrics;
 use super::morsels::{Morsel, Morsels, OpenFragment};
 use super::plan::ScanPlan;
-use super::step::{Role, Step};
-use crate::decode::{Held, ReadContext, Rows};
 use crate::error::At;
+use crate::format::decode::{FetchedBuffers, ReadContext, Rows};
 use crate::stats::{ZONE_ROWS, zones_of};
 
 const LOCAL_MORSEL_ZONES: usize = 4;
@@ -39,7 +39,7 @@ const FETCHES_AHEAD: usize = 4;
 
 /// What one partition is to do.
 #[derive(Clone)]
-pub(super) struct Work {
+pub(super) struct ScanPartition {
     pub(super) plan: Arc<ScanPlan>,
     pub(super) share: Arc<AccessPlan>,
     pub(super) partitions: usize,
@@ -63,10 +63,10 @@ struct Slice {
     fragment: Arc<OpenFragment>,
     fetched_rows: Rows,
     rows: Rows,
-    held: Held,
+    held: FetchedBuffers,
 }
 
-impl Work {
+impl ScanPartition {
     pub(super) fn run(self, task: Arc<TaskContext>) -> BoxStream<'static, Result<RecordBatch>> {
         stream::once(self.start(task)).try_flatten().boxed()
     }
@@ -210,7 +210,7 @@ impl Reader {
     ) -> Result<Vec<Slice>> {
         // A filter that passes nothing produces no batch to yield at.
         tokio::task::consume_budget().await;
-        let mut held = Held::default();
+        let mut held = FetchedBuffers::default();
         let mut columns: Vec<_> = steps
             .iter()
             .flat_map(|measured| measured.step.columns.clone())
@@ -288,7 +288,7 @@ impl Reader {
         fragment: &OpenFragment,
         mut columns: Vec<usize>,
         rows: &Rows,
-        held: &mut Held,
+        held: &mut FetchedBuffers,
     ) -> Result<()> {
         let unlearned = |column: usize| self.unlearned(fragment, column, rows);
         columns.retain(|column| !self.is_local || unlearned(*column).is_some());
@@ -345,10 +345,10 @@ impl Reader {
 
     async fn evaluate(
         &self,
-        step: &Step,
+        step: &Conjunct,
         fragment: &OpenFragment,
         rows: &Rows,
-        held: &mut Held,
+        held: &mut FetchedBuffers,
     ) -> Result<BooleanBuffer> {
         let reader = &fragment.reader;
         let fetch_rows = self.fetch_bytes / reader.width(&step.columns).await?.max(1);

@@ -6,9 +6,11 @@
 
 mod exec;
 mod nearest;
+mod prefilter;
 mod probe;
 mod rank;
 mod read;
+mod table;
 
 use std::fmt;
 
@@ -21,6 +23,8 @@ use lance_linalg::distance::DistanceType;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use exec::SearchExec;
+pub(crate) use prefilter::BindPrefilters;
+pub(crate) use table::SearchTable;
 
 const DISTANCE: &str = "_distance";
 const SCORE: &str = "_score";

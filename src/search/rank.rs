@@ -16,8 +16,8 @@ use roaring::RoaringTreemap;
 use super::nearest::nearest;
 use super::read::RowReader;
 use super::{Query, SCORE, Search};
-use crate::dataset::fragment_sizes;
 use crate::error::At;
+use crate::table::fragment_sizes;
 
 /// The constant of reciprocal rank fusion: a row at rank r, from 1, scores 1 / (60 + r).
 const FUSION_OFFSET: f32 = 60.0;

@@ -16,11 +16,11 @@ use lance::Dataset;
 use lance::dataset::rowids::get_row_id_index;
 
 use crate::LanceOptions;
-use crate::dataset::SystemColumn;
 use crate::error::{At, without_credentials};
 use crate::scan::{
     AccessPlan, FragmentRanges, LanceScanExec, ScanCaches, ScanColumn, ScanPlan, ScanSpec,
 };
+use crate::table::SystemColumn;
 
 pub(super) struct RowReader {
     pub(super) dataset: Arc<Dataset>,

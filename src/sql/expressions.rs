@@ -33,7 +33,7 @@ pub(super) fn table_name(state: &SessionState, name: ObjectName) -> Result<Table
 
 /// The columns that `columns` define.
 pub(super) async fn schema(state: &SessionState, columns: Vec<ColumnDef>) -> Result<SchemaRef> {
-    limits::check_columns(columns.len())?;
+    crate::table::check_column_count(columns.len())?;
     let mut names = HashSet::new();
     for column in &columns {
         if let Some(twice) = names.replace(name(state, column.name.clone())) {

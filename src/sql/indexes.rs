@@ -14,11 +14,12 @@ use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::optimize::OptimizeOptions;
 use lance_table::format::IndexMetadata;
 
-use super::options::StatementOptions;
+use super::expressions;
 use super::parse::CreateIndex;
-use super::{expressions, index_kinds};
 use crate::error::At;
-use crate::write;
+use crate::maintenance::index_kinds;
+use crate::options::StatementOptions;
+use crate::transaction;
 
 /// Whether the dataset has an index of that name. Lance's own bookkeeping does not count.
 pub(super) async fn exists(dataset: &Dataset, name: &str) -> Result<bool> {
@@ -58,7 +59,7 @@ pub(super) async fn create(
             false => plan_err!("index '{name}' already exists"),
         };
     }
-    let (columns, mut writable) = ([column.as_str()], write::durable(dataset).await?);
+    let (columns, mut writable) = ([column.as_str()], transaction::durable(dataset).await?);
     let created = writable.create_index(
         &columns,
         index_type,
@@ -76,7 +77,7 @@ pub(super) async fn create(
 
 pub(super) async fn drop(dataset: &Dataset, name: &str, if_exists: bool) -> Result<()> {
     match exists(dataset, name).await? {
-        true => write::durable(dataset)
+        true => transaction::durable(dataset)
             .await?
             .drop_index(name)
             .await
@@ -116,7 +117,7 @@ pub(super) async fn optimize(
     indexes.sort_by(|a, b| a.name.cmp(&b.name));
     indexes.dedup_by(|a, b| a.name == b.name);
 
-    let (mut writable, mut names) = (write::durable(dataset).await?, Vec::new());
+    let (mut writable, mut names) = (transaction::durable(dataset).await?, Vec::new());
     for index in indexes {
         match field_of_a_struct(dataset, &index) {
             Some(column) => (Box::pin(rebuild(&mut writable, index, &column)).await).at(uri)?,

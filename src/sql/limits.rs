@@ -16,7 +16,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 const MAX_STATEMENT_BYTES: usize = 16 << 20;
 const MAX_EXPRESSION_DEPTH: usize = 1_000;
-const MAX_COLUMNS: usize = 10_000;
+
 /// Tables and subqueries in one statement.
 const MAX_RELATIONS: usize = 2_000;
 /// Joins, filters, projections and so on, stacked on one another.
@@ -36,13 +36,6 @@ pub(super) fn check_size(sql: &str) -> Result<()> {
             "the statement has {} bytes, and the limit is {MAX_STATEMENT_BYTES}; split it, or load the rows from a file",
             sql.len()
         );
-    }
-    Ok(())
-}
-
-pub(super) fn check_columns(count: usize) -> Result<()> {
-    if count > MAX_COLUMNS {
-        return plan_err!("{count} columns are too many; the limit is {MAX_COLUMNS}");
     }
     Ok(())
 }

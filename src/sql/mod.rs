@@ -1,20 +1,16 @@
 //! Runs one SQL statement: ours where DataFusion has no safe hook, and DataFusion's otherwise.
 
 mod alter;
-mod deep;
 mod expressions;
 mod functions;
-mod index_kinds;
 mod indexes;
 mod limits;
-mod options;
+mod maintenance;
 mod parse;
 mod relations;
 mod settings;
+mod stack_guard;
 mod tables;
-mod target;
-mod upkeep;
-mod vacuum;
 mod versions;
 
 use std::sync::Arc;
@@ -32,11 +28,9 @@ use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, ObjectName};
 
-pub(crate) use self::deep::DeepDefinitions;
-pub(crate) use self::functions::{SearchTable, is_function};
-pub(crate) use self::target::WriteTarget;
+pub(crate) use self::stack_guard::DeepDefinitions;
 use crate::error::without_credentials;
-use crate::{LanceOptions, catalog, dml};
+use crate::{LanceOptions, catalog, dml, search};
 use parse::{Command, Tokens};
 
 /// Adds our hooks to a session.
@@ -54,12 +48,12 @@ pub(crate) fn install(mut builder: SessionStateBuilder) -> SessionStateBuilder {
         .optimizer()
         .get_or_insert_default()
         .rules
-        .insert(0, Arc::new(functions::BindPrefilters));
+        .insert(0, Arc::new(search::BindPrefilters));
     builder
         .file_formats()
         .get_or_insert_default()
-        .push(Arc::new(target::LanceFormat));
-    builder.with_analyzer_rule(Arc::new(target::PlanCopy))
+        .push(Arc::new(dml::LanceFormat));
+    builder.with_analyzer_rule(Arc::new(dml::PlanCopy))
 }
 
 pub(crate) async fn run(
@@ -74,7 +68,7 @@ pub(crate) async fn run(
         true => usize::MAX,
         false => tokens.depth(),
     };
-    deep::on_stack(depth, Box::pin(dispatch(context, state, tokens, allowed))).await
+    stack_guard::on_stack(depth, Box::pin(dispatch(context, state, tokens, allowed))).await
 }
 
 async fn dispatch(
@@ -101,11 +95,11 @@ async fn dispatch(
         }
         Command::OnTable(name, action) => {
             let name = expressions::table_name(&state, name)?;
-            Box::pin(upkeep::run(&state, &name, *action, allowed)).await?
+            Box::pin(maintenance::run(&state, &name, *action, allowed)).await?
         }
         Command::DropIndex { name, if_exists } => {
             require_ddl(allowed, "DROP INDEX")?;
-            Box::pin(upkeep::drop_index_anywhere(&state, &name, if_exists)).await?;
+            Box::pin(maintenance::drop_index_anywhere(&state, &name, if_exists)).await?;
             None
         }
     };
@@ -133,7 +127,7 @@ async fn through_datafusion(
     let plan = plan(&state, statement).await?;
     allowed.verify_plan(&plan)?;
     if !matches!(plan, LogicalPlan::Ddl(_) | LogicalPlan::Statement(_)) {
-        return deep::frame(state, plan);
+        return stack_guard::frame(state, plan);
     }
     DeepDefinitions::note(&state, limits::check_plan(&plan)?);
 
@@ -168,7 +162,7 @@ async fn through_datafusion(
     }
     // EXECUTE gives the plan that was prepared.
     let (state, plan) = context.execute_logical_plan(plan).await?.into_parts();
-    deep::frame(state, plan)
+    stack_guard::frame(state, plan)
 }
 
 async fn plan(state: &SessionState, statement: Statement) -> Result<LogicalPlan> {

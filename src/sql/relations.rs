@@ -19,7 +19,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 
 use super::functions::{self, SearchedTables};
-use super::parse::restore_version_clause;
+use super::parse::token_rewrite::restore_version_clause;
 use super::{expressions, limits, versions};
 use crate::error::without_credentials;
 use crate::{LanceTableProvider, catalog};
@@ -36,7 +36,7 @@ pub(super) async fn open(state: &mut SessionState, mut statement: &mut Statement
             CopyToSource::Relation(_) => return Ok(()),
         },
         Statement::CreateExternalTable(table) => {
-            limits::check_columns(table.columns.len())?;
+            crate::table::check_column_count(table.columns.len())?;
             limits::check_tree(&table.columns)?;
             return limits::check_tree(&table.order_exprs);
         }

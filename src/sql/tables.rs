@@ -22,10 +22,10 @@ use datafusion::sql::sqlparser::ast::{
 use lance::dataset::WriteMode;
 
 use super::parse::{CreateTable, Partition};
-use super::target::WriteTarget;
-use super::{deep, expressions, limits, relations};
+use super::{expressions, limits, relations, stack_guard};
 use crate::catalog::{self, LanceSchema};
-use crate::write::TableDefinition;
+use crate::dml::WriteTarget;
+use crate::table::TableDefinition;
 
 pub(super) async fn create(mut state: SessionState, table: CreateTable) -> Result<()> {
     let reference = expressions::table_name(&state, table.name.clone())?;
@@ -66,7 +66,7 @@ pub(super) async fn create(mut state: SessionState, table: CreateTable) -> Resul
         mode,
     }
     .plan(rows)?;
-    if let Err(error) = deep::frame(state, plan)?.collect().await {
+    if let Err(error) = stack_guard::frame(state, plan)?.collect().await {
         let lost_race = if_not_exists && is_taken(&error) && schema.folder().contains(name).await?;
         if !lost_race {
             return Err(error);

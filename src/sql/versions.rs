@@ -14,7 +14,8 @@ use lance::dataset::transaction::Operation;
 
 use super::expressions;
 use crate::error::{At, without_credentials};
-use crate::write::{self, Change, Ledger, Target};
+use crate::transaction;
+use crate::transaction::{Change, StagedFiles, Target};
 use crate::{Error, LanceOptions, LanceTableProvider, TableVersion};
 
 /// The version of `dataset` that `clause` means.
@@ -183,10 +184,10 @@ pub(super) async fn restore(
         false,
     )
     .await?;
-    write::commit(
+    transaction::commit(
         &target,
         &mut Restore(old.version_id()),
-        Ledger::new(&target),
+        StagedFiles::new(&target),
     )
     .await
     .map(|_| ())
@@ -198,7 +199,7 @@ impl Change for Restore {
     fn operation<'a>(
         &'a mut self,
         _: Option<&'a Arc<Dataset>>,
-        _: &'a Ledger,
+        _: &'a StagedFiles,
     ) -> BoxFuture<'a, Result<Option<Operation>>> {
         Box::pin(async move { Ok(Some(Operation::Restore { version: self.0 })) })
     }

@@ -18,8 +18,8 @@ use super::collect::{FileStats, StatsCollector};
 use super::column::Bucket;
 use super::store::{folder_of, record};
 use super::zone::ZONE_ROWS;
-use crate::dataset::{Location, StoredColumn, fragment_sizes};
 use crate::error::At;
+use crate::table::{ColumnLocation, StoredColumn, fragment_sizes};
 
 /// An interrupted run keeps the packs that it finished.
 const FILES_PER_PACK: usize = 1024;
@@ -85,7 +85,7 @@ async fn files_without_statistics(dataset: &Arc<Dataset>) -> Result<Vec<Job>> {
     for (index, (fragment, size)) in dataset.fragments().iter().zip(&sizes).enumerate() {
         for file in &fragment.files {
             let lacking = leaves.iter().zip(&known).filter(|(leaf, stats)| {
-                let is_here = matches!(leaf.locate(fragment), Location::File { file: at, .. } if at.path == file.path);
+                let is_here = matches!(leaf.locate(fragment), ColumnLocation::File { file: at, .. } if at.path == file.path);
                 is_here && !stats[index].as_ref().is_some_and(|stats| stats.is_stored)
             });
             let field_ids: Vec<_> = lacking.map(|(leaf, _)| leaf.field.id).collect();

@@ -14,7 +14,7 @@ use tokio::sync::Mutex;
 
 use super::column::{ColumnStats, FileIdentity};
 use super::store::{self, PackReader, ReadError};
-use crate::dataset::{FragmentSize, Location, StoredColumn};
+use crate::table::{ColumnLocation, FragmentSize, StoredColumn};
 
 /// How often to list again when a pack was merged away between listing and reading.
 const LISTINGS: usize = 3;
@@ -70,15 +70,15 @@ impl Loaded {
             let can_learn = !lance_arrow::json::is_json_field(&Field::from(&column.field));
             let fragments = dataset.fragments().iter().zip(sizes);
             let stats = fragments.map(|(fragment, size)| match column.locate(fragment) {
-                Location::File { file, slot } => {
+                ColumnLocation::File { file, slot } => {
                     let stats = self.entry(file, slot, size.rows, column);
                     if !stats.is_stored {
                         lacking.insert(slot);
                     }
                     (stats.is_stored || can_learn).then_some(stats)
                 }
-                Location::Absent => Some(Arc::new(ColumnStats::all_null(size.rows))),
-                Location::Composite => None,
+                ColumnLocation::Absent => Some(Arc::new(ColumnStats::all_null(size.rows))),
+                ColumnLocation::Composite => None,
             });
             found.push(stats.collect());
         }

@@ -16,7 +16,7 @@ use super::bound::Bound;
 use super::column::{Bucket, ColumnStats, FileIdentity};
 use super::order::{ColumnOrder, KeyOrder, SortKey, Sortedness};
 use super::zone::{ZONE_ROWS, Zone};
-use crate::dataset::{StoredColumn, child_at, struct_leaves};
+use crate::table::{StoredColumn, child_at, struct_leaves};
 
 /// The statistics of one data file, by column index.
 #[derive(Debug)]

@@ -7,7 +7,7 @@ use lance_table::format::DataFile;
 
 use super::order::{SortKey, Sortedness};
 use super::zone::{ZONE_ROWS, Zone, zone_rows};
-use crate::dataset::StoredColumn;
+use crate::table::StoredColumn;
 
 /// The hash bucket that every row of a file falls in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -6,12 +6,11 @@
 
 mod analyze;
 mod bound;
-pub(crate) mod bucket;
 mod cache;
 mod collect;
 mod column;
 mod compile;
-mod extremes;
+mod min_max;
 mod order;
 mod pack;
 mod predicate;

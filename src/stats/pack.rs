@@ -13,7 +13,7 @@ use prost::Message;
 use super::bound::Bound;
 use super::collect::FileStats;
 use super::column::{Bucket, ColumnStats, FileIdentity};
-use super::extremes::Extremes;
+use super::min_max::MinMax;
 use super::order::{SortKey, Sortedness};
 use super::zone::{ZONE_ROWS, Zone, zone_rows};
 
@@ -323,7 +323,7 @@ fn read_zone(entry: &ZoneEntry, rows: u64) -> Option<Zone> {
         None
     } else {
         let (min, max) = (read_bound(&entry.min)?, read_bound(&entry.max)?);
-        Some((min <= max).then_some(Extremes {
+        Some((min <= max).then_some(MinMax {
             min,
             max,
             exact: !entry.shortened,

@@ -13,9 +13,9 @@ use datafusion::common::ScalarValue;
 use parking_lot::Mutex;
 
 use super::bound::Bound;
-use super::bucket::bucket_of;
 use super::column::Bucket;
 use super::zone::Zone;
+use crate::table::bucket_of;
 
 /// The share of rows that a condition is taken to keep when nothing is known, as in DataFusion.
 const DEFAULT_SELECTIVITY: f64 = 0.2;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use arrow::array::Array;
 
-use super::extremes::Extremes;
+use super::min_max::MinMax;
 
 /// A file's rows are described in zones of this many; the last may be shorter.
 pub(crate) const ZONE_ROWS: u32 = 8192;
@@ -25,7 +25,7 @@ pub(crate) struct Zone {
     pub(crate) rows: u64,
     pub(crate) nulls: u64,
     /// `None` if every row is NULL, or the type has no order.
-    pub(crate) extremes: Option<Extremes>,
+    pub(crate) extremes: Option<MinMax>,
 }
 
 impl Zone {
@@ -33,7 +33,7 @@ impl Zone {
         Self {
             rows: array.len() as u64,
             nulls: array.logical_null_count() as u64,
-            extremes: Extremes::of(array),
+            extremes: MinMax::of(array),
         }
     }
 

@@ -18,9 +18,10 @@ use lance_core::datatypes::format_field_path;
 use lance_table::format::Fragment;
 use parking_lot::Mutex;
 
-use crate::dataset::{sql_field, to_sql_array};
 use crate::error::At;
-use crate::write::{Converter, Ledger};
+use crate::table::{sql_field, to_sql_array};
+use crate::transaction::StagedFiles;
+use crate::writer::Converter;
 
 #[derive(Clone)]
 pub(super) struct NewColumn {
@@ -70,7 +71,7 @@ pub(super) async fn write(
     state: &SessionState,
     dataset: &Dataset,
     columns: &[NewColumn],
-    ledger: &Ledger,
+    ledger: &StagedFiles,
 ) -> Result<Vec<Fragment>> {
     let uri = dataset.uri();
     let values = Arc::new(Values::new(state, dataset, columns)?);

@@ -1,11 +1,11 @@
 //! `ALTER TABLE`: adds, drops, renames and retypes columns, all in one version.
 //!
-//! The changes are applied to a [`Draft`] of the columns. Those that need values get them in one
+//! The changes are applied to a [`SchemaUpdate`] of the columns. Those that need values get them in one
 //! new file per fragment, computed by DataFusion, so that a cast means what it means in a query.
 //! The layout and the key are in the metadata of their fields, and follow them.
 
-mod draft;
 mod fill;
+mod update;
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -24,9 +24,9 @@ use lance::datatypes::Schema;
 use lance_table::format::Fragment;
 
 use super::parse::ColumnChange;
-use crate::write::{self, Change, Ledger, Target};
+use crate::transaction::{self, Change, StagedFiles, Target};
 use crate::{Error, LanceOptions, LanceTableProvider, TableVersion, stats};
-use draft::Draft;
+use update::SchemaUpdate;
 
 /// Whether the change stores values that the statement gives.
 pub(super) fn writes_values(change: &ColumnChange) -> bool {
@@ -47,34 +47,34 @@ pub(super) async fn run(
     changes: Vec<ColumnChange>,
 ) -> Result<()> {
     let dataset = table.table().opened();
-    let mut draft = Draft::of(state, table.table())?;
+    let mut update = SchemaUpdate::of(state, table.table())?;
     for change in changes {
-        draft.apply(change).await?;
+        update.apply(change).await?;
     }
-    draft.keep_a_file()?;
-    if !draft.is_changed() {
+    update.keep_a_file()?;
+    if !update.is_changed() {
         return Ok(());
     }
-    let tightened = draft.made_required();
+    let tightened = update.made_required();
     for column in &tightened {
         refuse_nulls(state, table, column).await?;
     }
 
-    let computes = draft.needs_values();
+    let computes = update.needs_values();
     let target = Target::for_change(
         Arc::clone(dataset),
         &LanceOptions::of(state.config_options()),
         computes || !tightened.is_empty(),
     )
     .await?;
-    let ledger = Ledger::new(&target);
+    let ledger = StagedFiles::new(&target);
     let staged = async {
-        let new_columns = draft.new_columns();
+        let new_columns = update.new_columns();
         let fragments = match computes {
             true => Some(fill::write(state, dataset, &new_columns, &ledger).await?),
             false => None,
         };
-        let schema = draft.finish(fill::assign_ids(dataset, &new_columns)?)?;
+        let schema = update.finish(fill::assign_ids(dataset, &new_columns)?)?;
         Ok(NewColumns {
             read: Arc::clone(dataset),
             schema,
@@ -88,7 +88,7 @@ pub(super) async fn run(
         Ok(change) => change,
         Err(error) => return ledger.settle(Err(error)).await,
     };
-    let committed = write::commit(&target, &mut change, ledger).await?;
+    let committed = transaction::commit(&target, &mut change, ledger).await?;
     // The change has taken effect, and statistics are only advisory.
     if computes && let Err(error) = stats::analyze(&committed).await {
         log::warn!("no statistics were recorded for the new columns: {error}");
@@ -134,7 +134,7 @@ impl Change for NewColumns {
     fn operation<'a>(
         &'a mut self,
         latest: Option<&'a Arc<Dataset>>,
-        _: &'a Ledger,
+        _: &'a StagedFiles,
     ) -> BoxFuture<'a, Result<Option<Operation>>> {
         Box::pin(async move {
             let same_columns = |latest: &&Arc<Dataset>| {

@@ -22,10 +22,10 @@ use lance::Dataset;
 
 use super::arguments::Arguments;
 use super::session_state;
-use crate::dataset::fragment_sizes;
 use crate::error::{At, without_credentials};
 use crate::forward::forward_async;
-use crate::sql::{deep, expressions};
+use crate::sql::{expressions, stack_guard};
+use crate::table::fragment_sizes;
 use crate::{LanceTableProvider, catalog};
 
 const UTC: &str = "+00:00";
@@ -234,7 +234,7 @@ impl ListingTable {
             Listing::Fragments => {
                 // A level of an expression takes at least two characters.
                 let depth = self.filter.as_ref().map_or(0, |filter| filter.len() / 2);
-                deep::on_stack(depth, Box::pin(self.fragments(state, &table))).await?
+                stack_guard::on_stack(depth, Box::pin(self.fragments(state, &table))).await?
             }
         };
         let rows = RecordBatch::try_new(self.schema(), columns)?;

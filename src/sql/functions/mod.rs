@@ -6,7 +6,6 @@
 
 mod arguments;
 mod listings;
-mod prefilter;
 mod search;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -26,9 +25,7 @@ use datafusion::sql::sqlparser::ast::{
 
 use super::relations;
 use listings::Listing;
-pub(super) use prefilter::BindPrefilters;
 use search::SearchFunction;
-pub(crate) use search::SearchTable;
 pub(super) use search::SearchedTables;
 
 pub(super) fn all() -> impl Iterator<Item = Arc<TableFunction>> {
@@ -43,11 +40,6 @@ pub(super) fn all() -> impl Iterator<Item = Arc<TableFunction>> {
 fn names() -> impl Iterator<Item = &'static str> {
     let listings = Listing::ALL.map(Listing::name).into_iter();
     listings.chain(SearchFunction::ALL.map(SearchFunction::name))
-}
-
-/// Whether `name` is that of one of the functions.
-pub(crate) fn is_function(name: &str) -> bool {
-    names().any(|function| function == name)
 }
 
 /// Whether `name` is that of a function that takes a vector.

@@ -1,24 +1,17 @@
-//! A search as a table, and the three functions that make one.
+//! The three table functions that search.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::{Session, TableFunctionArgs, TableFunctionImpl, TableProvider};
-use datafusion::common::{Column, TableReference, plan_err};
-use datafusion::datasource::provider_as_source;
+use datafusion::common::plan_err;
 use datafusion::error::Result;
-use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{Expr, LogicalPlanBuilder, TableProviderFilterPushDown, TableType};
-use datafusion::physical_plan::ExecutionPlan;
+use datafusion::logical_expr::Expr;
 use futures::FutureExt;
-use lance_core::ROW_ID;
 
 use super::arguments::Arguments;
 use super::session_state;
 use crate::error::without_credentials;
-use crate::forward::forward_async;
-use crate::search::SearchExec;
 use crate::{LanceTableProvider, Search, catalog};
 
 /// The tables that a statement searches, by the text that names them. `lance_sql` opens them
@@ -108,7 +101,7 @@ impl TableFunctionImpl for SearchFunction {
         let (name, search) = (given.required_text("table")?, self.search(&given)?);
         let mut table = searched(call.session(), &name)?;
         if let Some(mut ids) = given.ids("fragments")? {
-            if let Some(own) = table.fragments() {
+            if let Some(own) = table.source().fragments() {
                 ids.retain(|id| u32::try_from(*id).is_ok_and(|id| own.contains(id)));
             }
             table = table.with_fragments(ids);
@@ -133,121 +126,4 @@ fn searched(session: &dyn Session, name: &str) -> Result<LanceTableProvider> {
             without_credentials(name)
         )
     })
-}
-
-impl LanceTableProvider {
-    /// The result of `search` as a table: this table's columns, then the scores, best row first.
-    ///
-    /// The search covers the version and the [fragments](Self::with_fragments) that this provider
-    /// reads. A filter on the result applies before the best rows are chosen, and for that the
-    /// session needs [`install_lance`](crate::SessionContextExt::install_lance).
-    pub fn search(&self, search: Search) -> Result<Arc<dyn TableProvider>> {
-        Ok(Arc::new(SearchTable::try_new(self.clone(), search)?))
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct SearchTable {
-    pub(crate) table: LanceTableProvider,
-    pub(crate) search: Search,
-    /// Whether the prefilter is settled: it is the filters of this table's scan, and no others.
-    pub(crate) is_bound: bool,
-    schema: SchemaRef,
-}
-
-impl SearchTable {
-    pub(crate) fn try_new(table: LanceTableProvider, search: Search) -> Result<Self> {
-        search.check(table.table().opened().schema())?;
-        let fields = [table.schema().fields().to_vec(), search.score_fields()].concat();
-        let is_bound = !search.prefilters();
-        Ok(Self {
-            table,
-            search,
-            is_bound,
-            schema: Arc::new(Schema::new(fields)),
-        })
-    }
-
-    /// Whether `column` belongs to the table, and so has a value before the search.
-    pub(super) fn is_stored(&self, column: &Column) -> bool {
-        self.table.schema().fields().find(&column.name).is_some()
-    }
-
-    async fn plan(
-        &self,
-        session: &dyn Session,
-        projection: Option<&Vec<usize>>,
-        filters: &[Expr],
-        _limit: Option<usize>,
-    ) -> Result<Arc<dyn ExecutionPlan>> {
-        let dataset = self.table.table().snapshot(session).await?;
-        self.search.check(dataset.schema())?;
-        let schema = match projection {
-            Some(columns) => Arc::new(self.schema.project(columns)?),
-            None => self.schema(),
-        };
-        let prefilter = self.plan_prefilter(session, filters).await?;
-        let (caches, search) = (Arc::clone(self.table.caches()), self.search.clone());
-        let node = SearchExec::new(dataset, caches, search, schema, prefilter);
-        Ok(Arc::new(node))
-    }
-
-    /// Scans for the ids of the rows that may be found, unless all may.
-    async fn plan_prefilter(
-        &self,
-        session: &dyn Session,
-        filters: &[Expr],
-    ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
-        if filters.is_empty() && self.table.fragments().is_none() {
-            return Ok(None);
-        }
-        let table =
-            provider_as_source(Arc::new(self.table.clone().with_system_columns(&[ROW_ID])?));
-
-        let mut rows = LogicalPlanBuilder::scan(TableReference::bare("searched"), table, None)?;
-        if let Some(filter) = conjunction(filters.iter().cloned()) {
-            rows = rows.filter(filter)?;
-        }
-        let rows = rows.project([Column::from_name(ROW_ID)])?.build()?;
-        session.create_physical_plan(&rows).await.map(Some)
-    }
-}
-
-impl TableProvider for SearchTable {
-    fn schema(&self) -> SchemaRef {
-        Arc::clone(&self.schema)
-    }
-
-    fn table_type(&self) -> TableType {
-        TableType::Temporary
-    }
-
-    // What the optimizer offers includes conditions that it derived from joins.
-    fn supports_filters_pushdown(
-        &self,
-        filters: &[&Expr],
-    ) -> Result<Vec<TableProviderFilterPushDown>> {
-        let is_prefilter = |filter: &&Expr| {
-            filter
-                .column_refs()
-                .iter()
-                .all(|column| self.is_stored(column))
-        };
-        if !self.is_bound && filters.iter().any(is_prefilter) {
-            return plan_err!(
-                "filtering a search needs the plugin: call `install_lance` on the session"
-            );
-        }
-        Ok(vec![
-            TableProviderFilterPushDown::Unsupported;
-            filters.len()
-        ])
-    }
-
-    forward_async!(SearchTable::plan as scan<'a, 'b, 'c>(
-        session: &'a dyn Session,
-        projection: Option<&'b Vec<usize>>,
-        filters: &'c [Expr],
-        limit: Option<usize>,
-    ) -> Result<Arc<dyn ExecutionPlan>>);
 }

@@ -4,8 +4,8 @@
 //! statements that it lacks are parsed here, and everything else is left to it.
 
 mod create;
-mod respell;
-mod upkeep;
+mod maintenance;
+mod token_rewrite;
 
 use datafusion::common::{plan_datafusion_err, plan_err};
 use datafusion::config::SqlParserOptions;
@@ -17,10 +17,10 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
-pub(super) use respell::restore_version_clause;
+pub(super) use token_rewrite::restore_version_clause;
 
 use super::limits;
-use super::options::StatementOptions;
+use crate::options::StatementOptions;
 
 const START_BYTES: usize = 256 << 10;
 
@@ -136,7 +136,7 @@ impl Tokens {
         }
         let (tokens, outcome) = tokenize(sql);
         outcome.map_err(ParserError::from)?;
-        let tokens = respell::query_vectors(tokens);
+        let tokens = token_rewrite::query_vectors(tokens);
         let depth = limits::check_tokens(&tokens)?;
         Ok(Self { tokens, depth })
     }
@@ -160,23 +160,23 @@ impl Tokens {
         };
 
         let mut ours = parser(self.tokens);
-        if let Some(command) = upkeep::parse(&mut ours, options.enable_ident_normalization)? {
+        if let Some(command) = maintenance::parse(&mut ours, options.enable_ident_normalization)? {
             return finish(&mut ours, command);
         }
-        let mut ours = parser(respell::version_clauses(parser(ours.into_tokens()))?);
+        let mut ours = parser(token_rewrite::version_clauses(parser(ours.into_tokens()))?);
         if let Some(table) = create::parse(&mut ours, is_lance)? {
             return finish(&mut ours, Command::CreateTable(Box::new(table)));
         }
 
-        let mut tokens = respell::buckets(ours.into_tokens());
+        let mut tokens = token_rewrite::buckets(ours.into_tokens());
         if tokens
             .iter()
             .take(6)
             .any(|token| is_word(&token.token, "MERGE"))
         {
-            tokens = respell::merge_wildcards(tokens);
+            tokens = token_rewrite::merge_wildcards(tokens);
         }
-        let has_version_clause = tokens.iter().any(respell::is_version_marker);
+        let has_version_clause = tokens.iter().any(token_rewrite::is_version_marker);
         let statements = DFParserBuilder::new(tokens)
             .with_dialect(dialect.as_ref())
             .with_recursion_limit(options.recursion_limit)

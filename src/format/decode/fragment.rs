@@ -1,0 +1,354 @@
+//! Chooses a reader for each column of one fragment. A file is opened when first needed.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, UInt32Array, UInt64Array, new_empty_array, new_null_array};
+use arrow::compute::{concat, take};
+use arrow::datatypes::{DataType, Field};
+use datafusion::common::internal_err;
+use datafusion::error::Result;
+use datafusion::execution::memory_pool::MemoryReservation;
+use futures::future::{try_join, try_join_all};
+use lance_table::format::{DataFile, Fragment};
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use super::column::{PageReader, cached_layout};
+use super::context::{ReadColumn, ReadContext};
+use super::fallback::{LanceReader, is_legacy, read_blobs, row_addresses};
+use super::file::{Fetched, FileReader};
+use super::page::Decoded;
+use super::rows::Rows;
+use crate::table::{ColumnLocation, StoredColumn, SystemColumn};
+
+/// Blobs lie outside their column's pages, so their size is a guess.
+const BLOB_BYTES: usize = 256 << 10;
+/// What a value takes in memory however well it is compressed: a view, or an offset.
+const LEAST_VALUE_BYTES: usize = 16;
+
+pub(crate) struct FragmentReader {
+    context: Arc<ReadContext>,
+    /// The fragment's position in the manifest.
+    position: usize,
+    rows: u32,
+    files: Vec<OnceCell<Arc<FileReader>>>,
+    columns: Vec<OnceCell<OpenColumn>>,
+    lance_readers: Mutex<HashMap<Vec<usize>, Arc<OnceCell<LanceReader>>>>,
+}
+
+struct OpenColumn {
+    source: Source,
+    /// About how many bytes a row takes once read.
+    width: usize,
+}
+
+enum Source {
+    Pages(PageReader),
+    Lance,
+    Blobs,
+    Nulls,
+    Addresses,
+}
+
+/// What has been fetched of each column. It serves the rows that it was fetched for and any subset.
+#[derive(Clone, Default)]
+pub(crate) struct FetchedBuffers(HashMap<usize, Arc<(Content, MemoryReservation)>>);
+
+enum Content {
+    Bytes(Fetched),
+    Array(Rows, ArrayRef),
+}
+
+impl FragmentReader {
+    pub(crate) fn new(context: Arc<ReadContext>, position: usize, rows: u32) -> Self {
+        let files = &context.dataset.fragments()[position].files;
+        Self {
+            files: files.iter().map(|_| OnceCell::new()).collect(),
+            columns: context.columns.iter().map(|_| OnceCell::new()).collect(),
+            context,
+            position,
+            rows,
+            lance_readers: Mutex::default(),
+        }
+    }
+
+    fn fragment(&self) -> &Fragment {
+        &self.context.dataset.fragments()[self.position]
+    }
+
+    /// About how many bytes one row of `columns` takes once read.
+    pub(crate) async fn width(&self, columns: &[usize]) -> Result<usize> {
+        let mut opens = Vec::new();
+        for column in columns
+            .iter()
+            .filter(|column| !self.columns[**column].initialized())
+        {
+            opens.push(self.columns[*column].get_or_try_init(|| self.open_column(*column)));
+        }
+        try_join_all(opens).await?;
+        columns
+            .iter()
+            .map(|column| Ok(self.column(*column)?.width))
+            .sum()
+    }
+
+    /// Fetches `rows` of those `columns` that `held` lacks. `rows` is not empty.
+    pub(crate) async fn fetch(
+        &self,
+        columns: &[usize],
+        rows: &Rows,
+        held: &mut FetchedBuffers,
+    ) -> Result<()> {
+        self.width(columns).await?;
+        let (mut reads, mut through_lance) = (Vec::new(), Vec::new());
+        for &column in columns.iter().filter(|column| !held.0.contains_key(column)) {
+            match self.column(column)?.source {
+                Source::Pages(_) | Source::Blobs => reads.push(self.fetch_alone(column, rows)),
+                Source::Lance => through_lance.push(column),
+                Source::Nulls | Source::Addresses => {}
+            }
+        }
+        let (alone, together) = try_join(
+            try_join_all(reads),
+            self.fetch_together(through_lance, rows),
+        )
+        .await?;
+        for (column, content) in alone.into_iter().chain(together) {
+            let reservation = self.context.reserve(match &content {
+                Content::Bytes(fetched) => fetched.memory_size(),
+                Content::Array(_, array) => array.get_buffer_memory_size(),
+            });
+            held.0.insert(column, Arc::new((content, reservation)));
+        }
+        Ok(())
+    }
+
+    /// `rows` of `column`, page by page.
+    pub(crate) fn decode_pages(
+        &self,
+        column: usize,
+        rows: &Rows,
+        held: &FetchedBuffers,
+    ) -> Result<Vec<Decoded>> {
+        let array = match (
+            &self.column(column)?.source,
+            held.0.get(&column).map(|held| &held.0),
+        ) {
+            (Source::Pages(reader), Some(Content::Bytes(fetched))) => {
+                return reader.decode(rows, fetched);
+            }
+            (_, Some(Content::Array(all, array))) => subset(array, all, rows)?,
+            (Source::Nulls, _) => new_null_array(self.data_type(column), rows.len()),
+            (Source::Addresses, _) => Arc::new(UInt64Array::from_iter_values(row_addresses(
+                self.fragment(),
+                rows,
+            ))),
+            _ => return internal_err!("column {column} was not fetched"),
+        };
+        Ok(vec![Decoded::Plain(array)])
+    }
+
+    pub(crate) fn decode(
+        &self,
+        column: usize,
+        rows: &Rows,
+        held: &FetchedBuffers,
+    ) -> Result<ArrayRef> {
+        let pages = self.decode_pages(column, rows, held)?.into_iter();
+        match &pages.map(Decoded::into_array).collect::<Result<Vec<_>>>()?[..] {
+            [] => Ok(new_empty_array(self.data_type(column))),
+            [array] => Ok(Arc::clone(array)),
+            arrays => Ok(concat(
+                &arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>(),
+            )?),
+        }
+    }
+
+    /// Where in `span` the pages of vectors among `columns` begin. A batch that crosses no such row
+    /// uses the fetched bytes without a copy.
+    pub(crate) fn vector_page_starts(&self, columns: &[usize], span: Range<u32>) -> Vec<u32> {
+        let mut starts = Vec::new();
+        for column in columns
+            .iter()
+            .filter(|column| self.data_type(**column).is_nested())
+        {
+            if let Ok(OpenColumn {
+                source: Source::Pages(reader),
+                ..
+            }) = self.column(*column)
+            {
+                starts.extend(reader.page_starts().filter(|row| span.contains(row)));
+            }
+        }
+        starts.sort_unstable();
+        starts
+    }
+
+    /// Whether our page reader decodes `column`, once that is open.
+    pub(crate) fn reads_pages(&self, column: usize) -> bool {
+        matches!(
+            self.column(column),
+            Ok(OpenColumn {
+                source: Source::Pages(_),
+                ..
+            })
+        )
+    }
+
+    fn data_type(&self, column: usize) -> &DataType {
+        self.context.columns[column].field().data_type()
+    }
+
+    fn column(&self, column: usize) -> Result<&OpenColumn> {
+        self.columns[column]
+            .get()
+            .map_or_else(|| internal_err!("column {column} is not open"), Ok)
+    }
+
+    async fn fetch_alone(&self, column: usize, rows: &Rows) -> Result<(usize, Content)> {
+        let content = match (
+            &self.column(column)?.source,
+            self.context.columns[column].stored(),
+        ) {
+            (Source::Pages(reader), _) => {
+                Content::Bytes(reader.fetch(rows, &self.context.cache).await?)
+            }
+            (_, Some(stored)) => Content::Array(
+                rows.clone(),
+                read_blobs(&self.context, self.fragment(), stored, rows).await?,
+            ),
+            (_, None) => return internal_err!("column {column} is not stored"),
+        };
+        Ok((column, content))
+    }
+
+    async fn fetch_together(
+        &self,
+        columns: Vec<usize>,
+        rows: &Rows,
+    ) -> Result<Vec<(usize, Content)>> {
+        if columns.is_empty() {
+            return Ok(Vec::new());
+        }
+        let cell = Arc::clone(
+            self.lance_readers
+                .lock()
+                .entry(columns.clone())
+                .or_default(),
+        );
+        let open = || LanceReader::open(&self.context, self.fragment(), &columns);
+        let arrays = cell
+            .get_or_try_init(open)
+            .await?
+            .read(&self.context, rows)
+            .await?;
+        let contents = arrays
+            .into_iter()
+            .map(|array| Content::Array(rows.clone(), array));
+        Ok(columns.iter().copied().zip(contents).collect())
+    }
+
+    async fn open_column(&self, column: usize) -> Result<OpenColumn> {
+        let stored = match &self.context.columns[column] {
+            ReadColumn::Stored(stored, _) => stored,
+            ReadColumn::System(system, _) => {
+                let is_address = *system == SystemColumn::RowAddress
+                    || (*system == SystemColumn::RowId
+                        && !self.context.dataset.manifest.uses_stable_row_ids());
+                let source = if is_address {
+                    Source::Addresses
+                } else {
+                    Source::Lance
+                };
+                return Ok(OpenColumn {
+                    source,
+                    width: size_of::<u64>(),
+                });
+            }
+        };
+        let source = match stored.locate(self.fragment()) {
+            ColumnLocation::Absent
+                if stored.field.children.is_empty() || stored.field.is_blob() =>
+            {
+                Source::Nulls
+            }
+            _ if stored.field.is_blob_v2() && stored.path.len() == 1 => Source::Blobs,
+            ColumnLocation::File { file, slot } if !is_legacy(file) && !has_json(stored) => {
+                let file = self.open_file(file).await?;
+                let layout = cached_layout(&self.context.cache, &file, slot).await?;
+                let reader =
+                    PageReader::new(file, slot, layout, self.data_type(column), self.rows)?;
+                reader.map_or(Source::Lance, Source::Pages)
+            }
+            _ => Source::Lance,
+        };
+        let width = match self.data_type(column).primitive_width() {
+            // The page reader holds bytes as they are stored.
+            _ if let Source::Pages(reader) = &source => {
+                reader.stored_bytes().div_ceil(self.rows.max(1).into()) as usize
+            }
+            Some(width) => width,
+            None if stored.field.is_blob() => BLOB_BYTES,
+            None => {
+                LEAST_VALUE_BYTES
+                    + (self.stored_bytes(stored).await? / u64::from(self.rows.max(1))) as usize
+            }
+        };
+        Ok(OpenColumn { source, width })
+    }
+
+    /// The size of the column's pages; in a legacy file, which does not tell, the size of the file.
+    async fn stored_bytes(&self, stored: &StoredColumn) -> Result<u64> {
+        let (field_ids, mut total) = (stored.field_ids(), 0);
+        for file in &self.fragment().files {
+            let slots: Vec<_> = field_ids
+                .iter()
+                .filter_map(|id| StoredColumn::slot_of(*id, file))
+                .collect();
+            if slots.is_empty() {
+                continue;
+            }
+            let reader = self.open_file(file).await?;
+            if is_legacy(file) {
+                total += reader.size;
+                continue;
+            }
+            for slot in slots {
+                total += cached_layout(&self.context.cache, &reader, slot)
+                    .await?
+                    .stored_bytes;
+            }
+        }
+        Ok(total)
+    }
+
+    async fn open_file(&self, file: &DataFile) -> Result<Arc<FileReader>> {
+        let Some(position) = self
+            .fragment()
+            .files
+            .iter()
+            .position(|known| std::ptr::eq(known, file))
+        else {
+            return internal_err!("{} is not in the fragment", file.path);
+        };
+        let open = || async { FileReader::open(&self.context, file).await.map(Arc::new) };
+        self.files[position].get_or_try_init(open).await.cloned()
+    }
+}
+
+fn has_json(stored: &StoredColumn) -> bool {
+    lance_arrow::json::has_json_fields(&Field::from(&stored.field))
+}
+
+/// The values of `rows` from an array that has those of `all`.
+fn subset(array: &ArrayRef, all: &Rows, rows: &Rows) -> Result<ArrayRef> {
+    let span = rows.span();
+    let first = all.rank(span.start);
+    if all.rank(span.end) - first == rows.len() {
+        return Ok(array.slice(first, rows.len()));
+    }
+    let positions = UInt32Array::from_iter_values(rows.iter().map(|row| all.rank(row) as u32));
+    Ok(take(array, &positions, None)?)
+}

@@ -1,0 +1,28 @@
+//! Reads chosen rows of chosen columns of a fragment into Arrow arrays.
+//!
+//! Reading has two steps: `fetch` does the I/O, and `decode` then runs on the consuming thread, for
+//! the fetched rows or any subset. Flat columns and vectors of 2.1 and 2.2 files go through our page reader,
+//! which touches only the chunks that hold the rows and keeps dictionaries packed. Lance's reader
+//! takes everything else. Deleted rows are read like any other; leaving them out is up to the scan.
+
+mod chunk;
+mod column;
+mod context;
+mod fallback;
+mod file;
+mod fragment;
+mod fsst;
+mod layout;
+mod page;
+mod rows;
+mod strings;
+mod values;
+mod vectors;
+mod words;
+
+pub(crate) use context::{MetadataCache, ReadColumn, ReadContext};
+pub(crate) use fragment::{FetchedBuffers, FragmentReader};
+pub(crate) use fsst::{ESCAPE, SymbolTable};
+pub(crate) use layout::{Any, integer};
+pub(crate) use page::Decoded;
+pub(crate) use rows::Rows;

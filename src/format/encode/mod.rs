@@ -1,0 +1,196 @@
+//! Writes a data file of version 2.2, with its flat columns encoded on DataFusion's threads.
+//!
+//! Lance encodes pages on a pool of its own, which on a small machine is one thread, and spends
+//! most of that time hashing values for dictionaries. Here the dictionaries are ours, and so is the
+//! choice of when to use one. The compressors, the page layout and the footer are Lance's, and its
+//! encoders take every column and page that is not flat.
+
+mod column;
+mod dictionary;
+mod page;
+mod text;
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use lance::{Error, Result};
+use lance_core::datatypes::Schema;
+use lance_encoding::compression_config::CompressionParams;
+use lance_encoding::decoder::PageEncoding;
+use lance_encoding::encoder::{BatchEncoder, EncodeTask, EncodingOptions};
+use lance_encoding::format::pb21::PageLayout;
+use lance_file::format::pbfile::{self, ColumnMetadata, column_metadata};
+use lance_file::version::ConcreteFileVersion;
+use lance_file::versions::v2_2;
+use lance_file::writer::FileWriterOptions;
+use lance_io::traits::Writer;
+use lance_table::format::{DataFile, Fragment};
+use prost::{Message, Name};
+
+use super::decode::Any;
+use column::Column;
+pub(crate) use text::RecentSymbols;
+
+/// Lance starts each buffer of a page at a multiple of this.
+const BUFFER_ALIGNMENT: usize = 64;
+const PACKED_BYTES: usize = 2 << 20;
+
+pub(crate) struct FileEncoder {
+    file: v2_2::Writer,
+    schema: Schema,
+    /// One for each top-level field.
+    columns: Vec<Column>,
+    /// One for each column in the file.
+    metadata: Vec<ColumnMetadata>,
+    /// Field ids, and their columns in the file.
+    field_columns: Vec<(u32, u32)>,
+    /// The pages that are being encoded, in the order of their rows.
+    under_way: Vec<EncodeTask>,
+    rows: u64,
+}
+
+impl FileEncoder {
+    /// Blobs take more than pages, and are left to Lance's own writer.
+    pub(crate) fn supports(schema: &Schema, version: ConcreteFileVersion) -> bool {
+        version == ConcreteFileVersion::V2_2
+            && !(schema.fields_pre_order()).any(|field| field.is_blob() || field.is_blob_v2())
+    }
+
+    /// A column collects up to `page_bytes` before it makes a page.
+    pub(crate) fn new(
+        output: Box<dyn Writer>,
+        schema: &Schema,
+        symbols: &[Arc<RecentSymbols>],
+        page_bytes: usize,
+    ) -> Result<Self> {
+        let options = EncodingOptions {
+            cache_bytes_per_column: page_bytes as u64,
+            ..EncodingOptions::default()
+        };
+        let strategy = v2_2::encoding_strategy(CompressionParams::default());
+        let encoders = BatchEncoder::try_new(schema, strategy.as_ref(), &options)?;
+        let (mut columns, mut count) = (vec![], 0);
+        let fields = schema.fields.iter().zip(symbols);
+        for ((field, symbols), encoder) in fields.zip(encoders.field_encoders) {
+            let first = count;
+            count += encoder.num_columns();
+            columns.push(Column::new(field, first, encoder, symbols, page_bytes));
+        }
+        Ok(Self {
+            file: v2_2::create_lazy_writer(output, FileWriterOptions::default()),
+            schema: schema.clone(),
+            columns,
+            metadata: vec![ColumnMetadata::default(); count as usize],
+            field_columns: encoders.field_id_to_column_index,
+            under_way: vec![],
+            rows: 0,
+        })
+    }
+
+    /// Adds rows, which have the schema's columns and types.
+    pub(crate) async fn push(&mut self, batch: &RecordBatch) -> Result<()> {
+        let mut started = vec![];
+        for (column, array) in self.columns.iter_mut().zip(batch.columns()) {
+            started.extend(column.push(array)?);
+        }
+        self.rows += batch.num_rows() as u64;
+        match started.is_empty() {
+            true => Ok(()),
+            false => self.advance(started).await,
+        }
+    }
+
+    /// Writes the rows so far, however few, as pages.
+    pub(crate) async fn end_pages(&mut self) -> Result<()> {
+        let mut started = vec![];
+        for column in &mut self.columns {
+            started.extend(column.flush()?);
+        }
+        self.advance(started).await?;
+        self.advance(vec![]).await
+    }
+
+    /// Ends the file, and describes it as the file `name` in the base with `base_id`.
+    pub(crate) async fn finish(mut self, name: &str, base_id: Option<u32>) -> Result<Fragment> {
+        self.end_pages().await?;
+        let mut encodings = vec![];
+        for column in &mut self.columns {
+            encodings.extend(column.finish().await?);
+        }
+        for (metadata, encoding) in self.metadata.iter_mut().zip(&encodings) {
+            metadata.encoding = Some(described(encoding));
+        }
+        // This pads the last page, so that what follows it is aligned too.
+        self.file.write_external_buffer(&[]).await?;
+        self.file
+            .initialize_with_external_metadata(self.schema, self.metadata, self.rows);
+        let size = self.file.finish().await?.size_bytes;
+
+        let signed = |(id, column): &(u32, u32)| (id.cast_signed(), column.cast_signed());
+        let (fields, columns) = self.field_columns.iter().map(signed).unzip();
+        let (version, size) = (ConcreteFileVersion::V2_2, size.try_into().ok());
+        Ok(Fragment {
+            files: vec![DataFile::new(name, fields, columns, version, size, base_id)],
+            physical_rows: Some(self.rows as usize),
+            ..Fragment::new(0)
+        })
+    }
+
+    /// Writes the pages that were under way, while those just `started` are encoded.
+    async fn advance(&mut self, started: Vec<EncodeTask>) -> Result<()> {
+        let mut pages = vec![];
+        for task in std::mem::replace(&mut self.under_way, started) {
+            pages.push(task.await?);
+        }
+        let buffers = Vec::from_iter(pages.iter().flat_map(|page| &page.data).map(|it| &it[..]));
+        let mut offsets = self.write_buffers(&buffers).await?.into_iter();
+        for page in pages {
+            let column = self.metadata.get_mut(page.column_idx as usize);
+            let (PageEncoding::Structural(layout), Some(column)) = (page.description, column)
+            else {
+                return Err(Error::internal("a page does not belong in its file"));
+            };
+            let mut entry = column_metadata::Page {
+                encoding: Some(described(&PageLayout::try_from(layout)?)),
+                length: page.num_rows,
+                priority: page.row_number,
+                ..Default::default()
+            };
+            for (buffer, offset) in page.data.iter().zip(&mut offsets) {
+                entry.buffer_offsets.push(offset);
+                entry.buffer_sizes.push(buffer.len() as u64);
+            }
+            column.pages.push(entry);
+        }
+        Ok(())
+    }
+
+    /// Returns where each went. Small ones go together, since each write is a trip to another thread.
+    async fn write_buffers(&mut self, buffers: &[&[u8]]) -> Result<Vec<u64>> {
+        let padded = |buffer: &&[u8]| buffer.len().next_multiple_of(BUFFER_ALIGNMENT);
+        let (mut offsets, total) = (vec![], buffers.iter().map(padded).sum());
+        if buffers.len() < 2 || total > PACKED_BYTES {
+            for buffer in buffers {
+                offsets.push(self.file.write_external_buffer(buffer).await?.0);
+            }
+            return Ok(offsets);
+        }
+        let mut packed = Vec::with_capacity(total);
+        for buffer in buffers {
+            packed.resize(packed.len().next_multiple_of(BUFFER_ALIGNMENT), 0);
+            offsets.push(packed.len() as u64);
+            packed.extend_from_slice(buffer);
+        }
+        let (start, _) = self.file.write_external_buffer(&packed).await?;
+        Ok(offsets.into_iter().map(|offset| start + offset).collect())
+    }
+}
+
+fn described<M: Name>(description: &M) -> pbfile::Encoding {
+    let (type_url, value) = (M::type_url(), description.encode_to_vec());
+    let encoding = Any { type_url, value }.encode_to_vec();
+    let direct = pbfile::DirectEncoding { encoding };
+    pbfile::Encoding {
+        location: Some(pbfile::encoding::Location::Direct(direct)),
+    }
+}

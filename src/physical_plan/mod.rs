@@ -1,0 +1,16 @@
+//! The plan nodes that write: rows to files, files to a version, and changes to stored rows.
+
+mod change_exec;
+mod commit_exec;
+mod insert;
+mod replace;
+mod replace_keys;
+mod truncate;
+mod write_exec;
+mod write_state;
+
+pub(crate) use change_exec::{Action, LanceChangeExec, state_of};
+pub(crate) use insert::{check_bounded, plan_insert, plan_nodes, plan_write, scanned_version};
+pub(crate) use replace::plan_replace;
+pub(crate) use truncate::plan_truncate;
+pub(crate) use write_state::{decode_node, encode_node, needs_own_options};

@@ -1,0 +1,314 @@
+//! REPLACE INTO: an upsert by primary key.
+//!
+//! The input is read to its end to find the last row of each key, and those rows are staged. The
+//! stored rows that they replace are looked up only at commit, in the very version that the commit
+//! follows, so concurrent upserts all succeed and leave one row for each key.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{AsArray, BooleanArray, RecordBatch};
+use arrow::compute::{cast, filter_record_batch};
+use arrow::datatypes::{DataType, UInt64Type};
+use datafusion::catalog::Session;
+use datafusion::common::{
+    Column, DataFusionError, Result, internal_err, plan_datafusion_err, plan_err,
+};
+use datafusion::dataframe::DataFrame;
+use datafusion::datasource::provider_as_source;
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
+use datafusion::physical_plan::ExecutionPlan;
+use futures::future::BoxFuture;
+use futures::{StreamExt, TryStreamExt};
+use lance::Dataset;
+use lance::dataset::transaction::Operation;
+use lance_core::ROW_ADDR;
+use lance_table::format::Fragment;
+use parking_lot::Mutex;
+use roaring::RoaringTreemap;
+
+use super::change_exec::{Action, LanceChangeExec, state_of};
+use super::insert::{check_bounded, version_to_change};
+use super::replace_keys::ReplaceKeys;
+use crate::error::without_credentials;
+use crate::format::batch_bytes;
+use crate::scan::ScanSource;
+use crate::table::{TableVersion, primary_key};
+use crate::transaction::{Change, RowChange, StagedFiles, Target, commit};
+use crate::writer::{
+    Converter, FragmentWriter, InputOrder, RowIds, SpillBuffer, WriteMetrics, buffer_size,
+    converted, cooperative, run_all,
+};
+
+pub(crate) async fn plan_replace(
+    session: &dyn Session,
+    source: &ScanSource,
+    input: Arc<dyn ExecutionPlan>,
+) -> Result<Arc<dyn ExecutionPlan>> {
+    let (table, state) = (source.table(), state_of(session)?);
+
+    check_bounded(&input)?;
+    if source.fragments().is_some() {
+        return plan_err!("REPLACE INTO needs the whole table, not some of its fragments");
+    }
+    let (dataset, reads_target) = version_to_change(table, session).await?;
+    let (names, uri) = (
+        primary_key(dataset.schema()),
+        without_credentials(table.uri()),
+    );
+    if names.is_empty() {
+        return plan_err!("REPLACE INTO needs a table with a PRIMARY KEY, and {uri} has none");
+    }
+    let target = Target::for_change(dataset, &source.options(session), reads_target).await?;
+    Converter::for_target(&target, &input.schema())?;
+    let key = names.iter().map(|name| {
+        let nested =
+            |_| plan_datafusion_err!("REPLACE INTO cannot use the nested key {name} of {uri}");
+        target.schema().index_of(name).map_err(nested)
+    });
+    let action = Replace {
+        key: key.collect::<Result<_>>()?,
+        state: state.clone(),
+        source: source.clone(),
+        target,
+    };
+
+    // Which row is last must not depend on how the optimizer deals batches out to threads. So the
+    // input is optimized here, without that, and then hidden.
+    let mut config = state.config_options().as_ref().clone();
+    config.optimizer.enable_round_robin_repartition = false;
+    config.optimizer.repartition_file_scans = false;
+    let (input, order) = InputOrder::expose(input)?;
+    let mut plan: Arc<dyn ExecutionPlan> =
+        Arc::new(LanceChangeExec::new(action, Some(input), order));
+    for rule in state.physical_optimizers() {
+        plan = rule.optimize(plan, &config)?;
+    }
+    match plan.downcast_ref::<LanceChangeExec>() {
+        Some(node) => Ok(Arc::new(node.sealed())),
+        None => Ok(plan),
+    }
+}
+
+struct Replace {
+    target: Arc<Target>,
+    source: ScanSource,
+    state: SessionState,
+    /// Positions of the key's columns.
+    key: Vec<usize>,
+}
+
+/// One partition of the input, held until the last row of each key is known.
+struct BufferedInput {
+    pieces: Vec<Piece>,
+    spool: SpillBuffer,
+    rows: usize,
+}
+
+enum Piece {
+    InMemory(RecordBatch),
+    Spilled(Range<u64>),
+}
+
+impl Action for Replace {
+    fn name(&self) -> &'static str {
+        "REPLACE"
+    }
+
+    fn target(&self) -> &Target {
+        &self.target
+    }
+
+    fn reads_in_order(&self) -> bool {
+        true
+    }
+
+    fn run<'a>(
+        &'a self,
+        inputs: Vec<SendableRecordBatchStream>,
+        context: Arc<TaskContext>,
+        metrics: WriteMetrics,
+    ) -> BoxFuture<'a, Result<u64>> {
+        Box::pin(async move {
+            let keys = Arc::new(Mutex::new(ReplaceKeys::new(&self.key_types(), &context)?));
+            let budget = buffer_size(self.target.settings(), &context, inputs.len());
+            let holders = inputs.into_iter().enumerate().map(|(number, input)| {
+                let (input, spool) = (
+                    converted(&self.target, input),
+                    SpillBuffer::new(&context, budget),
+                );
+                hold(number, input, spool, self.key.clone(), Arc::clone(&keys))
+            });
+            let held = run_all(holders).await?;
+            let count = held.iter().map(|held| held.rows as u64).sum();
+            if count == 0 {
+                return Ok(0);
+            }
+            let winners = keys.lock().winners(held.iter().map(|held| held.rows));
+            let rows = held
+                .into_iter()
+                .zip(winners)
+                .map(|(held, winners)| self.replay(held, winners));
+            let (rows, ledger) = (rows.collect(), StagedFiles::new(&self.target));
+            let staged = async {
+                FragmentWriter::new(&self.target, &ledger, context, metrics)
+                    .await?
+                    .run(rows, RowIds::New)
+                    .await
+            };
+            let added = match staged.await {
+                Ok(added) => added,
+                Err(error) => return ledger.settle(Err(error)).await,
+            };
+            commit(
+                &self.target,
+                &mut Staged {
+                    replace: self,
+                    keys,
+                    added,
+                },
+                ledger,
+            )
+            .await?;
+            Ok(count)
+        })
+    }
+}
+
+async fn hold(
+    number: usize,
+    input: Result<SendableRecordBatchStream>,
+    spool: SpillBuffer,
+    key: Vec<usize>,
+    keys: Arc<Mutex<ReplaceKeys>>,
+) -> Result<BufferedInput> {
+    let (mut input, mut held) = (
+        input?,
+        BufferedInput {
+            pieces: vec![],
+            spool,
+            rows: 0,
+        },
+    );
+    while let Some(batch) = input.try_next().await? {
+        keys.lock()
+            .add(batch.project(&key)?.columns(), (number, held.rows))?;
+        held.rows += batch.num_rows();
+        held.pieces
+            .push(match held.spool.try_hold(batch_bytes(&batch)) {
+                true => Piece::InMemory(batch),
+                false => Piece::Spilled(held.spool.spill(&[batch])?),
+            });
+    }
+    Ok(held)
+}
+
+impl Replace {
+    fn key_types(&self) -> Vec<DataType> {
+        self.key
+            .iter()
+            .map(|column| self.target.schema().field(*column).data_type().clone())
+            .collect()
+    }
+
+    /// The rows of `held` that are `winners`.
+    fn replay(
+        &self,
+        BufferedInput { pieces, spool, .. }: BufferedInput,
+        winners: BooleanArray,
+    ) -> SendableRecordBatchStream {
+        let batches = futures::stream::iter(pieces).map(move |piece| {
+            let batches = match piece {
+                Piece::InMemory(batch) => vec![batch],
+                Piece::Spilled(range) => spool.read(&range)?,
+            };
+            Ok::<_, DataFusionError>(futures::stream::iter(batches.into_iter().map(Ok)))
+        });
+        let mut start = 0;
+        let kept = batches
+            .try_flatten()
+            .map(move |batch: Result<RecordBatch>| {
+                let batch = batch?;
+                let winners = winners.slice(start, batch.num_rows());
+                start += batch.num_rows();
+                Ok(filter_record_batch(&batch, &winners)?)
+            });
+        cooperative(Arc::clone(self.target.schema()), kept)
+    }
+
+    /// The addresses of the rows in `dataset` that have one of `keys`.
+    async fn stored_rows(
+        &self,
+        dataset: &Dataset,
+        keys: &Mutex<ReplaceKeys>,
+    ) -> Result<RoaringTreemap> {
+        let pinned = self
+            .source
+            .clone()
+            .at_version(TableVersion::Number(dataset.version_id()))
+            .await?;
+        let names = Vec::from_iter(
+            self.key
+                .iter()
+                .map(|column| self.target.schema().field(*column).name().as_str()),
+        );
+        let column = |name: &str| Expr::Column(Column::new_unqualified(name));
+        let Some(first) = names.first() else {
+            return internal_err!("a primary key has no columns");
+        };
+        let filter = keys.lock().filter(
+            column(first),
+            pinned.table().schema().field_with_name(first)?.data_type(),
+        )?;
+        let source = provider_as_source(Arc::new(pinned.with_system_columns(&[ROW_ADDR])?));
+        let query = LogicalPlanBuilder::scan("stored", source, None)?.filter(filter)?;
+        let query = query
+            .project(names.iter().chain([&ROW_ADDR]).map(|name| column(name)))?
+            .build()?;
+        let mut batches = DataFrame::new(self.state.clone(), query)
+            .execute_stream()
+            .await?;
+        let (mut found, types) = (RoaringTreemap::new(), self.key_types());
+        while let Some(batch) = batches.try_next().await? {
+            let stored = batch
+                .columns()
+                .iter()
+                .zip(&types)
+                .map(|(column, stored)| cast(column, stored));
+            let matches = keys
+                .lock()
+                .matches(&stored.collect::<Result<Vec<_>, _>>()?)?;
+            let addresses = batch.column(types.len()).as_primitive::<UInt64Type>();
+            found.extend(matches.into_iter().map(|row| addresses.value(row)));
+        }
+        Ok(found)
+    }
+}
+
+struct Staged<'a> {
+    replace: &'a Replace,
+    keys: Arc<Mutex<ReplaceKeys>>,
+    added: Vec<Fragment>,
+}
+
+impl Change for Staged<'_> {
+    fn operation<'a>(
+        &'a mut self,
+        latest: Option<&'a Arc<Dataset>>,
+        ledger: &'a StagedFiles,
+    ) -> BoxFuture<'a, Result<Option<Operation>>> {
+        Box::pin(async move {
+            let Some(latest) = latest else {
+                return Ok(None);
+            };
+            self.replace.target.check_columns(latest)?;
+            let change = RowChange {
+                deleted: &self.replace.stored_rows(latest, &self.keys).await?,
+                added: &self.added,
+                changed_columns: None,
+            };
+            change.operation(&self.replace.target, latest, ledger).await
+        })
+    }
+}

@@ -1,0 +1,242 @@
+//! A table as queries read it. The public provider wraps it and adds the writes, and the layers in
+//! between run their own queries on it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::{Schema, SchemaRef};
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::{DFSchema, plan_datafusion_err, plan_err};
+use datafusion::error::Result;
+use datafusion::logical_expr::expr_rewriter::unnormalize_col;
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::physical_plan::ExecutionPlan;
+use lance::Dataset;
+use roaring::RoaringBitmap;
+
+use super::exec::LanceScanExec;
+use super::plan::{ScanCaches, ScanPlan};
+use super::spec::{ScanSpec, can_push_down};
+use super::tasks::ScanTasks;
+use crate::error::without_credentials;
+use crate::forward::forward_async;
+use crate::options::LanceOptions;
+use crate::table::{SystemColumn, Table, TableVersion};
+
+type Plan = Arc<dyn ExecutionPlan>;
+
+#[derive(Clone)]
+pub(crate) struct ScanSource {
+    table: Table,
+    /// The table's columns, then `system_columns`.
+    schema: SchemaRef,
+    system_columns: Vec<SystemColumn>,
+    options: Option<LanceOptions>,
+    fragments: Option<Arc<RoaringBitmap>>,
+    caches: Arc<ScanCaches>,
+}
+
+impl ScanSource {
+    pub(crate) fn new(dataset: Arc<Dataset>) -> Self {
+        let table = Table::new(dataset, false, LanceOptions::default().string_views);
+        Self {
+            schema: Arc::clone(table.schema()),
+            table,
+            system_columns: Vec::new(),
+            options: None,
+            fragments: None,
+            caches: Arc::default(),
+        }
+    }
+
+    pub(crate) async fn at_version(self, version: TableVersion) -> Result<Self> {
+        let table = self.table.at_version(version).await?;
+        Ok(self.with_table(table))
+    }
+
+    pub(crate) fn with_options(self, options: LanceOptions) -> Self {
+        let table = self.table.clone().with_string_views(options.string_views);
+        Self {
+            options: Some(options),
+            ..self
+        }
+        .with_table(table)
+    }
+
+    pub(crate) fn with_system_columns(mut self, names: &[&str]) -> Result<Self> {
+        for name in names {
+            let column = SystemColumn::named(name).ok_or_else(|| {
+                let known = SystemColumn::ALL.map(SystemColumn::name).join(", ");
+                plan_datafusion_err!("\"{name}\" is not a system column; those are {known}")
+            })?;
+            if self.table.schema().index_of(name).is_ok() {
+                return plan_err!("the table has its own column \"{name}\"");
+            }
+            if !self.system_columns.contains(&column) {
+                self.system_columns.push(column);
+            }
+        }
+        let table = self.table.clone();
+        Ok(self.with_table(table))
+    }
+
+    pub(crate) fn with_fragments(self, ids: impl IntoIterator<Item = u64>) -> Self {
+        let ids = ids.into_iter().filter_map(|id| u32::try_from(id).ok());
+        Self {
+            fragments: Some(Arc::new(ids.collect())),
+            ..self
+        }
+    }
+
+    pub(crate) async fn scan_tasks(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<ScanTasks> {
+        // No optimizer has seen these filters.
+        let schema = Arc::new(DFSchema::try_from(Arc::clone(&self.schema))?);
+        let context = SimplifyContext::builder()
+            .with_schema(Arc::clone(&schema))
+            .with_config_options(Arc::new(session.config_options().clone()))
+            .with_query_execution_start_time(session.execution_props().query_execution_start_time);
+        let simplifier = ExprSimplifier::new(context.build());
+        let usable = filters.iter().filter(|filter| can_push_down(filter));
+        let usable = usable.map(|filter| {
+            simplifier.simplify(simplifier.coerce(unnormalize_col(filter.clone()), &schema)?)
+        });
+        let usable = usable.collect::<Result<Vec<_>>>()?;
+        let limit = limit.filter(|_| usable.len() == filters.len());
+        ScanTasks::of(&self.plan(session, projection, &usable, limit).await?).await
+    }
+
+    pub(crate) fn table(&self) -> &Table {
+        &self.table
+    }
+
+    pub(crate) fn caches(&self) -> &Arc<ScanCaches> {
+        &self.caches
+    }
+
+    pub(crate) fn fragments(&self) -> Option<&RoaringBitmap> {
+        self.fragments.as_deref()
+    }
+
+    /// This table's own options, or else the session's.
+    pub(crate) fn options(&self, session: &dyn Session) -> LanceOptions {
+        self.options
+            .clone()
+            .unwrap_or_else(|| LanceOptions::of(session.config_options()))
+    }
+
+    /// What was given to [`Self::with_options`].
+    pub(crate) fn own_options(&self) -> Option<&LanceOptions> {
+        self.options.as_ref()
+    }
+
+    pub(crate) fn with_string_views(self, string_views: bool) -> Self {
+        let table = self.table.clone().with_string_views(string_views);
+        self.with_table(table)
+    }
+
+    fn with_table(self, table: Table) -> Self {
+        let stored = table.schema();
+        let system = self
+            .system_columns
+            .iter()
+            .map(|column| Arc::new(column.field()));
+        let fields: Vec<_> = stored.fields().iter().cloned().chain(system).collect();
+        let schema = Arc::new(Schema::new_with_metadata(fields, stored.metadata().clone()));
+        Self {
+            table,
+            schema,
+            ..self
+        }
+    }
+
+    async fn plan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<ScanPlan> {
+        let spec = ScanSpec::new(
+            session,
+            &self.schema,
+            projection,
+            filters,
+            limit,
+            self.options(session),
+        )?;
+        let dataset = self.table.snapshot(session).await?;
+        let mut plan = ScanPlan::new(
+            dataset,
+            Arc::clone(&self.caches),
+            spec,
+            filters,
+            self.fragments(),
+        )
+        .await?;
+        plan.is_pinned = self.table.is_pinned();
+        Ok(plan)
+    }
+
+    pub(crate) async fn plan_scan(
+        &self,
+        session: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Plan> {
+        let plan = self.plan(session, projection, filters, limit).await?;
+        Ok(Arc::new(LanceScanExec::new(plan, session.config_options())))
+    }
+}
+
+/// A `Dataset` prints its store's options, which may hold credentials.
+impl fmt::Debug for ScanSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LanceTableProvider")
+            .field("uri", &without_credentials(self.table.uri()))
+            .field("pinned", &self.table.is_pinned())
+            .finish_non_exhaustive()
+    }
+}
+
+impl TableProvider for ScanSource {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> Result<Vec<TableProviderFilterPushDown>> {
+        use TableProviderFilterPushDown::{Exact, Unsupported};
+        Ok(filters
+            .iter()
+            .map(|filter| {
+                if can_push_down(filter) {
+                    Exact
+                } else {
+                    Unsupported
+                }
+            })
+            .collect())
+    }
+
+    forward_async!(ScanSource::plan_scan as scan<'a, 'b, 'c>(
+        session: &'a dyn Session,
+        projection: Option<&'b Vec<usize>>,
+        filters: &'c [Expr],
+        limit: Option<usize>,
+    ) -> Result<Plan>);
+}

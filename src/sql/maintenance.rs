@@ -1,0 +1,152 @@
+//! Runs the statements about one existing table: checks that they are allowed, finds the table, and
+//! hands over to the module that does the work.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, UInt64Array};
+use datafusion::common::{TableReference, plan_err};
+use datafusion::error::Result;
+use datafusion::execution::SessionState;
+use datafusion::prelude::SQLOptions;
+
+use super::parse::Action;
+use super::{alter, indexes, require_ddl, require_dml, versions};
+use crate::catalog;
+use crate::maintenance::vacuum;
+use crate::provider::LanceTableProvider;
+use crate::table::TableVersion;
+
+impl Action {
+    /// Refuses the action if it is forbidden, and says whether it writes.
+    fn authorize(&self, allowed: SQLOptions) -> Result<bool> {
+        let (statement, touches_rows) = match self {
+            Self::ShowIndexes => return Ok(false),
+            Self::CreateTag { .. } => ("CREATE TAG", false),
+            Self::DropTag { .. } => ("DROP TAG", false),
+            Self::CreateIndex(_) => ("CREATE INDEX", false),
+            Self::DropIndex { .. } => ("DROP INDEX", false),
+            Self::AlterColumns(changes) => {
+                ("ALTER TABLE", changes.iter().any(alter::writes_values))
+            }
+            Self::Analyze => ("ANALYZE", true),
+            Self::Optimize(_) | Self::OptimizeIndexes(..) => ("OPTIMIZE", true),
+            Self::Vacuum(_) => ("VACUUM", true),
+            Self::Restore(_) => ("RESTORE", true),
+        };
+        require_ddl(allowed, statement)?;
+        if touches_rows {
+            require_dml(allowed, statement)?;
+        }
+        Ok(true)
+    }
+}
+
+pub(super) async fn run(
+    state: &SessionState,
+    name: &TableReference,
+    action: Action,
+    allowed: SQLOptions,
+) -> Result<Option<RecordBatch>> {
+    let writes = action.authorize(allowed)?;
+    let table = catalog::table(state, name).await?;
+    let table = match table.table().is_pinned() {
+        true if writes => return plan_err!("'{name}' is pinned to a version, so it is read-only"),
+        true => table,
+        // The columns that count are those of now, not those that the table was registered with.
+        false => table.at_version(TableVersion::Latest).await?,
+    };
+    let dataset = table.table().opened();
+
+    match action {
+        Action::Analyze => {
+            let files = Arc::new(UInt64Array::from(vec![table.analyze().await? as u64]));
+            return Ok(Some(RecordBatch::try_from_iter([(
+                "files_analyzed",
+                files as ArrayRef,
+            )])?));
+        }
+        Action::Optimize(options) => {
+            return Box::pin(crate::maintenance::optimize(
+                state,
+                table.source(),
+                &options.into_map(),
+            ))
+            .await
+            .map(Some);
+        }
+        Action::Vacuum(options) => return vacuum::run(dataset, options).await.map(Some),
+        Action::ShowIndexes => return indexes::show(dataset).await.map(Some),
+        Action::CreateTag {
+            name,
+            if_not_exists,
+            version,
+        } => {
+            versions::create_tag(state, &table, &name, version.as_ref(), if_not_exists).await?;
+        }
+        Action::DropTag { name, if_exists } => {
+            versions::drop_tag(dataset, &name, if_exists).await?
+        }
+        Action::CreateIndex(index) => indexes::create(state, dataset, index).await?,
+        Action::DropIndex { name, if_exists } => indexes::drop(dataset, &name, if_exists).await?,
+        Action::OptimizeIndexes(name, options) => indexes::optimize(dataset, name, options).await?,
+        Action::Restore(version) => {
+            versions::restore(state, &table, &version).await?;
+            register_again(state, name, table).await?;
+        }
+        Action::AlterColumns(changes) => {
+            alter::run(state, &table, changes).await?;
+            register_again(state, name, table).await?;
+        }
+    }
+    Ok(None)
+}
+
+/// A registered provider keeps its columns, so one whose columns this session changed is replaced.
+async fn register_again(
+    state: &SessionState,
+    name: &TableReference,
+    table: LanceTableProvider,
+) -> Result<()> {
+    if !catalog::is_registered(state, name) {
+        return Ok(());
+    }
+    let table = table.at_version(TableVersion::Latest).await?;
+    let schema = state.schema_for_ref(name.clone())?;
+    schema.deregister_table(name.table())?;
+    schema
+        .register_table(name.table().to_owned(), Arc::new(table))
+        .map(|_| ())
+}
+
+/// Drops the index from the one table of the default schema that has it.
+pub(super) async fn drop_index_anywhere(
+    state: &SessionState,
+    index: &str,
+    if_exists: bool,
+) -> Result<()> {
+    catalog::refresh(state).await?;
+    let schema = state.schema_for_ref(TableReference::bare(index))?;
+    let mut owners = Vec::new();
+    for name in schema.table_names() {
+        let table = schema.table(&name).await?;
+        if let Some(table) = table
+            .as_ref()
+            .and_then(|table| table.downcast_ref::<LanceTableProvider>())
+            && !table.table().is_pinned()
+        {
+            let dataset = table.dataset().await?;
+            if indexes::exists(&dataset, index).await? {
+                owners.push((name, dataset));
+            }
+        }
+    }
+    owners.sort_by(|a, b| a.0.cmp(&b.0));
+    match owners.as_slice() {
+        [] if if_exists => Ok(()),
+        [] => plan_err!("index '{index}' does not exist"),
+        [(_, dataset)] => indexes::drop(dataset, index, if_exists).await,
+        [(first, _), (second, _), ..] => {
+            plan_err!("both '{first}' and '{second}' have an index '{index}'; say which with ON")
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! What a statement says about the table that it creates, and the schema that stores it.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+
+use arrow::compute::SortOptions;
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use datafusion::common::{Result, plan_err};
+use lance_core::datatypes::{LANCE_UNENFORCED_PRIMARY_KEY, LANCE_UNENFORCED_PRIMARY_KEY_POSITION};
+use lance_file::version::ConcreteFileVersion;
+
+use super::layout::{Layout, column_named, parse_order, split_terms};
+use super::types::storable_field;
+use crate::options::TableOptions;
+
+const MAX_COLUMNS: usize = 10_000;
+
+#[derive(Clone)]
+pub(crate) struct TableDefinition {
+    pub(crate) schema: SchemaRef,
+    pub(crate) primary_key: Vec<String>,
+    /// Each is a column's name or `bucket(16, name)`.
+    pub(crate) partitioned_by: Vec<String>,
+    pub(crate) order: Vec<(String, SortOptions)>,
+    pub(crate) options: HashMap<String, String>,
+}
+
+impl fmt::Debug for TableDefinition {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The options may hold credentials.
+        let mut shown = f.debug_struct("TableDefinition");
+        shown.field("schema", &self.schema).finish_non_exhaustive()
+    }
+}
+
+impl TableDefinition {
+    pub(crate) fn new(schema: SchemaRef) -> Self {
+        Self {
+            schema,
+            primary_key: vec![],
+            partitioned_by: vec![],
+            order: vec![],
+            options: HashMap::new(),
+        }
+    }
+
+    /// The options that may leave this process: the others can hold credentials.
+    pub(crate) fn options_without_storage(&self) -> Result<HashMap<String, String>> {
+        Ok(TableOptions::parse(&self.options)?
+            .write
+            .into_iter()
+            .collect())
+    }
+
+    /// The layout that the clauses and the options together declare for columns of `schema`.
+    pub(crate) fn layout(&self, schema: &Schema, options: &TableOptions) -> Result<Layout> {
+        let (mut terms, mut order) = (self.partitioned_by.clone(), self.order.clone());
+        if let Some(list) = options.write.get("partitioned_by") {
+            terms.extend(split_terms(list)?);
+        }
+        if let Some(list) = options.write.get("order_by") {
+            order.extend(parse_order(list)?);
+        }
+        Layout::declare(schema, &terms, &order)
+    }
+
+    /// The schema to store. Keys and layouts that came along with the rows of other tables are
+    /// replaced by this definition's.
+    pub(crate) fn stored_schema(
+        &self,
+        options: &TableOptions,
+        version: ConcreteFileVersion,
+    ) -> Result<Schema> {
+        let mut fields: Vec<Field> = vec![];
+        let mut names = HashSet::new();
+        for field in self.schema.fields() {
+            if !names.insert(field.name()) {
+                return plan_err!(
+                    "two columns are named \"{}\"; rename one with AS",
+                    field.name()
+                );
+            }
+            let mut field = storable_field(field, version)?;
+            field.metadata_mut().remove(LANCE_UNENFORCED_PRIMARY_KEY);
+            field
+                .metadata_mut()
+                .remove(LANCE_UNENFORCED_PRIMARY_KEY_POSITION);
+            fields.push(field);
+        }
+        if fields.is_empty() {
+            return plan_err!("a Lance table needs at least one column");
+        }
+        for (position, name) in (1..).zip(&self.primary_key) {
+            let field = &mut fields[column_named(&self.schema, name, "make a key of")?];
+            if field.data_type().is_nested() || field.data_type().is_null() {
+                let data_type = field.data_type();
+                return plan_err!("cannot make a key of column \"{name}\" of type {data_type}");
+            }
+            field.set_nullable(false);
+            field.metadata_mut().extend([
+                (LANCE_UNENFORCED_PRIMARY_KEY.to_owned(), "true".to_owned()),
+                (
+                    LANCE_UNENFORCED_PRIMARY_KEY_POSITION.to_owned(),
+                    format!("{position}"),
+                ),
+            ]);
+        }
+        self.layout(&Schema::new(fields.clone()), options)?
+            .store(&mut fields)?;
+        Ok(Schema::new_with_metadata(
+            fields,
+            self.schema.metadata().clone(),
+        ))
+    }
+}
+
+/// The names of a table's key columns, in key order.
+pub(crate) fn primary_key(schema: &lance_core::datatypes::Schema) -> Vec<String> {
+    let key = schema.unenforced_primary_key().into_iter();
+    let path = |field: &lance_core::datatypes::Field| match field.parent_id {
+        ..0 => field.name.clone(),
+        _ => schema.field_path(field.id).unwrap_or_default(),
+    };
+    key.map(path).collect()
+}
+
+pub(crate) fn check_column_count(count: usize) -> Result<()> {
+    if count > MAX_COLUMNS {
+        return plan_err!("{count} columns are too many; the limit is {MAX_COLUMNS}");
+    }
+    Ok(())
+}

@@ -1,0 +1,22 @@
+//! A Lance dataset as a table: its store, its versions, its columns in SQL and its layout.
+
+mod bucket;
+mod column;
+mod definition;
+mod handle;
+mod layout;
+mod registered_store;
+mod schema;
+mod sizes;
+pub(crate) mod stores;
+mod types;
+
+pub(crate) use bucket::{bucket_of, can_bucket};
+pub(crate) use column::{ColumnLocation, StoredColumn, struct_leaves};
+pub(crate) use definition::{TableDefinition, check_column_count, primary_key};
+pub(crate) use handle::Table;
+pub use handle::TableVersion;
+pub(crate) use layout::Layout;
+pub(crate) use schema::{SystemColumn, child_at, is_indivisible, sql_field, to_sql_array};
+pub(crate) use sizes::{FragmentSize, fragment_sizes};
+pub(crate) use types::{has_narrow_dictionary, storable_field};

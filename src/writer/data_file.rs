@@ -1,0 +1,285 @@
+//! Writes one data file: it is encoded on a task of its own, while its feeder takes the statistics.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::UInt64Type;
+use datafusion::common::{DataFusionError, Result, internal_err};
+use futures::StreamExt;
+use lance::dataset::WriteParams;
+use lance::dataset::progress::NoopFragmentWriteProgress;
+use lance::dataset::write::{PRIMARY_BASE_ID, TargetBaseInfo, write_fragments_internal};
+use lance_core::datatypes::Schema;
+use lance_table::format::{Fragment, RowIdMeta};
+use lance_table::rowids::{RowIdSequence, write_row_ids};
+use tokio::runtime::Handle;
+use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+use uuid::Uuid;
+
+use super::fragment_writer::cooperative;
+use crate::error::{At, Error};
+use crate::format::encode::FileEncoder;
+use crate::format::without_slack;
+use crate::stats::{Bucket, StatsCollector};
+use crate::transaction::{
+    Recorder, StagedFile, Target, cancelled, data_folder, data_path, sidecars_of, sync_contents,
+    sync_file,
+};
+
+/// Lance's own page size.
+const BYTES_PER_COLUMN: usize = 8 << 20;
+
+enum Message {
+    /// The permit is the batch's share of the queue.
+    Rows(RecordBatch, OwnedSemaphorePermit),
+    /// The rows so far are to be written. The permit is kept until they are.
+    EndPages(OwnedSemaphorePermit),
+    /// Without it, the end of the messages means that the write was cancelled.
+    End,
+}
+
+pub(super) struct OpenFile {
+    rows: UnboundedSender<Message>,
+    statistics: StatsCollector,
+    hand_over: oneshot::Sender<StatsCollector>,
+    row_ids: Vec<u64>,
+    columns: usize,
+    task: ClosedFile,
+}
+
+/// A file that has all its rows, and may still be on its way to the store.
+pub(super) struct ClosedFile {
+    task: JoinHandle<Result<Fragment>>,
+    row_ids: Vec<u64>,
+}
+
+impl OpenFile {
+    /// `cache` bounds the bytes that are collected before they are encoded as pages.
+    pub(super) fn start(
+        target: &Arc<Target>,
+        base: TargetBaseInfo,
+        recorder: Recorder,
+        bucket: Option<u32>,
+        cache: usize,
+    ) -> Self {
+        let mut statistics = StatsCollector::new(&target.schema);
+        if !target.layout.order.is_empty() {
+            statistics = statistics.with_order(target.layout.order.clone());
+        }
+        if let (Some((column, count)), Some(value)) = (target.layout.bucket, bucket) {
+            statistics.set_bucket(column, Bucket { count, value });
+        }
+        let (rows, messages) = unbounded_channel();
+        let (hand_over, collected) = oneshot::channel();
+        let work = write(
+            Arc::clone(target),
+            base,
+            recorder,
+            messages,
+            collected,
+            cache,
+        );
+        // Not aborted with the query: it ends by itself as soon as its rows stop, and aborting it
+        // could leave a finished file that nobody knows the name of.
+        let task = Handle::current().spawn(work);
+        Self {
+            rows,
+            statistics,
+            hand_over,
+            row_ids: vec![],
+            columns: target.schema.fields().len(),
+            task: ClosedFile {
+                task,
+                row_ids: vec![],
+            },
+        }
+    }
+
+    /// Adds rows. One column more than the table has holds row ids to keep. False if the file has
+    /// failed, and closing it tells why.
+    pub(super) fn push(
+        &mut self,
+        mut batch: RecordBatch,
+        permit: OwnedSemaphorePermit,
+    ) -> Result<bool> {
+        if batch.num_columns() > self.columns {
+            let ids = batch.remove_column(self.columns);
+            let ids = ids.as_primitive_opt::<UInt64Type>().into_iter().flatten();
+            self.row_ids.extend(ids.flatten());
+        }
+        let sent = self.rows.send(Message::Rows(batch.clone(), permit));
+        self.statistics.push(&batch)?;
+        Ok(sent.is_ok())
+    }
+
+    /// If the file has failed, its next rows or closing it tell why.
+    pub(super) fn end_pages(&self, permit: OwnedSemaphorePermit) {
+        let _ = self.rows.send(Message::EndPages(permit));
+    }
+
+    pub(super) fn close(self) -> ClosedFile {
+        // If the task has failed, it has its own error to report.
+        let _ = self.hand_over.send(self.statistics);
+        let _ = self.rows.send(Message::End);
+        ClosedFile {
+            row_ids: self.row_ids,
+            ..self.task
+        }
+    }
+}
+
+impl ClosedFile {
+    pub(super) async fn finish(self) -> Result<Fragment> {
+        let stopped = |error| DataFusionError::ExecutionJoin(Box::new(error));
+        let mut fragment = self.task.await.map_err(stopped)??;
+        if !self.row_ids.is_empty() {
+            if fragment.physical_rows != Some(self.row_ids.len()) {
+                return internal_err!("new rows and updated rows were written to one file");
+            }
+            let ids = write_row_ids(&RowIdSequence::from(self.row_ids.as_slice()));
+            fragment.row_id_meta = Some(RowIdMeta::Inline(ids.into()));
+        }
+        Ok(fragment)
+    }
+}
+
+async fn write(
+    target: Arc<Target>,
+    base: TargetBaseInfo,
+    recorder: Recorder,
+    messages: UnboundedReceiver<Message>,
+    collected: oneshot::Receiver<StatsCollector>,
+    cache: usize,
+) -> Result<Fragment> {
+    let (uri, progress) = (target.uri(), &target.params.progress);
+    progress.begin(&Fragment::new(0)).await.at(uri)?;
+    let (mut fragments, written_schema) = if target.has_own_encoder() {
+        (vec![encode(&target, &base, messages, cache).await?], None)
+    } else {
+        let (fragments, schema) = encode_with_lance(&target, &base, messages, cache).await?;
+        (fragments, Some(schema))
+    };
+    let schema = written_schema.as_ref().unwrap_or(&target.spec.schema);
+    let mut statistics = collected.await.ok();
+    let mut paths = vec![];
+    for file in fragments.iter().flat_map(|fragment| &fragment.files) {
+        let path = data_path(&base, file);
+        let staged = StagedFile {
+            store: Arc::clone(&base.object_store),
+            path: path.clone(),
+            stats: statistics
+                .take()
+                .map(|collector| collector.finish(file, schema)),
+        };
+        recorder.send(staged).map_err(|_| cancelled())?;
+        paths.push(path);
+    }
+    let (Some(fragment), [path]) = (fragments.pop(), paths.as_slice()) else {
+        return internal_err!("Lance wrote {} files where one was asked for", paths.len());
+    };
+    if schema.field_ids() != target.spec.schema.field_ids() {
+        return Err(Error::conflict(
+            uri,
+            "the table's columns changed during this write",
+        ));
+    }
+    if target.settings().sync_writes && base.object_store.has_direct_local_paths() {
+        sync_file(path).await.map_err(lance::Error::from).at(uri)?;
+        if schema.fields_pre_order().any(|field| field.is_blob_v2()) {
+            for folder in sidecars_of(path)
+                .into_iter()
+                .chain([base.base_dir.clone().join("_blobs")])
+            {
+                sync_contents(&folder)
+                    .await
+                    .map_err(lance::Error::from)
+                    .at(uri)?;
+            }
+        }
+    }
+    progress.complete(&fragment).await.at(uri)?;
+    Ok(fragment)
+}
+
+async fn encode(
+    target: &Target,
+    base: &TargetBaseInfo,
+    mut messages: UnboundedReceiver<Message>,
+    cache: usize,
+) -> Result<Fragment> {
+    let (uri, name) = (target.uri(), format!("{}.lance", Uuid::new_v4().simple()));
+    let (store, path) = (&base.object_store, data_folder(base).join(name.as_str()));
+    let output = store.create(&path).await.at(uri)?;
+    let (schema, page_bytes) = (&target.spec.schema, page_bytes(target, cache));
+    let mut file = FileEncoder::new(output, schema, &target.symbols, page_bytes).at(uri)?;
+    loop {
+        match messages.recv().await.ok_or_else(cancelled)? {
+            Message::Rows(batch, permit) => {
+                drop(permit);
+                file.push(&batch).await.at(uri)?;
+            }
+            Message::EndPages(_permit) => file.end_pages().await.at(uri)?,
+            Message::End => break,
+        }
+    }
+    let base_id = Some(base.base_id).filter(|id| *id != PRIMARY_BASE_ID);
+    let finished = file.finish(&name, base_id).await;
+    if finished.is_err() {
+        // The request that failed may have taken effect.
+        let _ = store.delete(&path).await;
+    }
+    finished.at(uri)
+}
+
+/// We cut the files and report on them; Lance is told to write one.
+async fn encode_with_lance(
+    target: &Target,
+    base: &TargetBaseInfo,
+    messages: UnboundedReceiver<Message>,
+    cache: usize,
+) -> Result<(Vec<Fragment>, Schema)> {
+    let mut options = (target.params.file_writer_options.clone()).unwrap_or_default();
+    let cache = page_bytes(target, cache) * target.schema.fields().len();
+    options.data_cache_bytes.get_or_insert(cache as u64);
+    // Lance would copy every array, in case it is a slice of a large one.
+    options.keep_original_array.get_or_insert(true);
+    let batches = futures::stream::try_unfold(messages, |mut messages| async {
+        let batch = loop {
+            match messages.recv().await.ok_or_else(cancelled)? {
+                Message::Rows(batch, _) => break batch,
+                Message::EndPages(_) => {}
+                Message::End => return Ok(None),
+            }
+        };
+        let columns = batch.columns().iter().map(without_slack).collect();
+        let batch = RecordBatch::try_new(batch.schema(), columns)?;
+        Ok(Some((batch, messages)))
+    });
+    let params = WriteParams {
+        max_rows_per_file: u32::MAX as usize,
+        max_rows_per_group: target.settings().max_rows_per_group,
+        max_bytes_per_file: usize::MAX,
+        progress: Arc::new(NoopFragmentWriteProgress::new()),
+        file_writer_options: Some(options),
+        ..target.params.clone()
+    };
+    let written = write_fragments_internal(
+        target.file_version,
+        target.kept_table(),
+        Arc::clone(&target.location.store),
+        &target.location.root,
+        target.spec.schema.clone(),
+        cooperative(Arc::clone(&target.schema), batches.fuse()),
+        params,
+        (base.base_id != PRIMARY_BASE_ID).then(|| vec![base.clone()]),
+    );
+    Box::pin(written).await.at(target.uri())
+}
+
+/// Each column's share of `cache`.
+fn page_bytes(target: &Target, cache: usize) -> usize {
+    (cache / target.schema.fields().len().max(1)).min(BYTES_PER_COLUMN)
+}
