@@ -4,4 +4,4 @@ mod arrays;
 pub(crate) mod decode;
 pub(crate) mod encode;
 
-pub(crate) use arrays::{batch_bytes, used_bytes, without_slack, words};
+pub(crate) use arrays::{batch_bytes, without_slack, words};

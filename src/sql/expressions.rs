@@ -18,6 +18,7 @@ use datafusion::sql::sqlparser::ast::{self, ColumnDef, ExprWithAlias, Ident, Obj
 
 use super::limits;
 use super::parse::Tokens;
+use crate::table::check_column_count;
 
 pub(super) fn name(state: &SessionState, ident: Ident) -> String {
     IdentNormalizer::new(state.config_options().sql_parser.enable_ident_normalization)
@@ -33,7 +34,7 @@ pub(super) fn table_name(state: &SessionState, name: ObjectName) -> Result<Table
 
 /// The columns that `columns` define.
 pub(super) async fn schema(state: &SessionState, columns: Vec<ColumnDef>) -> Result<SchemaRef> {
-    crate::table::check_column_count(columns.len())?;
+    check_column_count(columns.len())?;
     let mut names = HashSet::new();
     for column in &columns {
         if let Some(twice) = names.replace(name(state, column.name.clone())) {

@@ -14,6 +14,8 @@ use datafusion::sql::sqlparser::ast::{Expr, Query, Select, TableFactor, Visit, V
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
+use crate::table::check_column_count;
+
 const MAX_STATEMENT_BYTES: usize = 16 << 20;
 const MAX_EXPRESSION_DEPTH: usize = 1_000;
 
@@ -208,7 +210,7 @@ impl Visitor for Measure {
     }
 
     fn pre_visit_select(&mut self, select: &Select) -> ControlFlow<Self::Break> {
-        match check_columns(select.projection.len()) {
+        match check_column_count(select.projection.len()) {
             Ok(()) => ControlFlow::Continue(()),
             Err(error) => ControlFlow::Break(error),
         }

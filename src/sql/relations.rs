@@ -19,7 +19,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 
 use super::functions::{self, SearchedTables};
-use super::parse::token_rewrite::restore_version_clause;
+use super::parse::restore_version_clause;
 use super::{expressions, limits, versions};
 use crate::error::without_credentials;
 use crate::{LanceTableProvider, catalog};

@@ -11,7 +11,7 @@ mod sizes;
 pub(crate) mod stores;
 mod types;
 
-pub(crate) use bucket::{bucket_of, can_bucket};
+pub(crate) use bucket::bucket_of;
 pub(crate) use column::{ColumnLocation, StoredColumn, struct_leaves};
 pub(crate) use definition::{TableDefinition, check_column_count, primary_key};
 pub(crate) use handle::Table;

@@ -136,7 +136,7 @@ impl FragmentWriter {
         (self.bases.iter()).all(|base| base.object_store.has_direct_local_paths())
     }
 
-    pub(crate) fn start_file(&self, bucket: Option<u32>, cache: usize) -> OpenFile {
+    pub(super) fn start_file(&self, bucket: Option<u32>, cache: usize) -> OpenFile {
         let turn = self.files_started.fetch_add(1, Ordering::Relaxed);
         let base = self.bases[turn % self.bases.len()].clone();
         OpenFile::start(&self.target, base, self.recorder.clone(), bucket, cache)

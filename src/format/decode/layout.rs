@@ -5,7 +5,7 @@ use std::ops::Range;
 use datafusion::error::Result;
 use lance_encoding::format::pb21::page_layout::Layout;
 use lance_encoding::format::pb21::{PageLayout, RepDefLayer};
-use lance_file::format::pbfile::encoding::ColumnLocation;
+use lance_file::format::pbfile::encoding::Location;
 use lance_file::format::pbfile::{ColumnMetadata, column_metadata};
 use prost::Message;
 
@@ -103,7 +103,7 @@ pub(crate) fn integer<const N: usize>(bytes: &[u8], at: usize) -> u64 {
 impl PageSpec {
     /// `None` unless the page has one value for each row, in a layout that we decode.
     fn flat(page: &column_metadata::Page, first_row: u32) -> Option<Self> {
-        let ColumnLocation::Direct(direct) = page.encoding.as_ref()?.location.as_ref()? else {
+        let Location::Direct(direct) = page.encoding.as_ref()?.location.as_ref()? else {
             return None;
         };
         let wrapped = Any::decode(&direct.encoding[..]).ok()?;

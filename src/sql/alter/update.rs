@@ -21,6 +21,7 @@ use super::fill::NewColumn;
 use crate::error::At;
 use crate::sql::expressions;
 use crate::sql::parse::ColumnChange;
+use crate::table::check_column_count;
 use crate::table::{Table, storable_field};
 
 pub(super) struct SchemaUpdate<'a> {
@@ -157,7 +158,7 @@ impl<'a> SchemaUpdate<'a> {
 
     async fn add(&mut self, mut column: ColumnDef) -> Result<()> {
         self.unused(&column.name)?;
-        crate::table::check_column_count(self.columns.len() + 1)?;
+        check_column_count(self.columns.len() + 1)?;
         let mut value = None;
         for given in &column.options {
             match &given.option {

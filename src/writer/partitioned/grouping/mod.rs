@@ -19,7 +19,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::buffer::ScalarBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{
     ArrowNativeType, DataType, Field, FieldRef, Schema, SchemaRef, ToByteSlice,
