@@ -59,6 +59,7 @@
 //! | Search vectors or text | [`Search`] |
 //! | Schedule a scan's work yourself | [`LanceTableProvider::scan_tasks`] |
 //! | Tune a scan or a write | [`LanceOptions`], [`WriteParams`] |
+//! | Read CSV, JSON and Parquet files, with the `files` feature | `FileTables` |
 //! | Run on Ballista, with the `ballista` feature | `with_cluster`, `LancePhysicalCodec`, `LanceLogicalCodec` |
 
 // Some accessors serve only the codecs. The lints run with every feature.
@@ -104,6 +105,9 @@ mod codec;
 #[cfg(feature = "ballista")]
 mod cluster;
 
+#[cfg(feature = "files")]
+mod files;
+
 mod sql;
 
 mod session;
@@ -116,6 +120,8 @@ pub use codec::{LanceLogicalCodec, LancePhysicalCodec};
 pub use dataframe::DataFrameExt;
 pub use error::Error;
 pub use factory::LanceTableFactory;
+#[cfg(feature = "files")]
+pub use files::{FileObserver, FileTables};
 pub use group::BatchStreamGrouper;
 pub use lance::Dataset;
 pub use lance::dataset::{WriteDestination, WriteMode, WriteParams};

@@ -63,6 +63,8 @@ pub(crate) async fn run(
 ) -> Result<DataFrame> {
     let state = context.state();
     catalog::follow_settings(&state);
+    #[cfg(feature = "files")]
+    let state = crate::files::enable(state)?;
     let tokens = Tokens::new(sql, &state.config_options().sql_parser)?;
     let depth = match DeepDefinitions::exist(&state) {
         true => usize::MAX,

@@ -9,6 +9,7 @@ use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
+use datafusion_lance::FileObserver;
 use indicatif::{HumanBytes, HumanCount, ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 
@@ -33,7 +34,7 @@ struct Current {
     bytes_before: u64,
 }
 
-/// One statement's flag, for work that cannot be stopped by dropping it.
+/// Set when a statement is cancelled, for work that dropping its future does not stop.
 #[derive(Debug, Default, Clone)]
 pub(crate) struct Cancellation(Arc<AtomicBool>);
 
@@ -62,15 +63,6 @@ impl Activity {
         self.cancellation().0.store(true, Ordering::Relaxed);
     }
 
-    /// Prints a line to standard error, above the progress line.
-    pub(crate) fn note(&self, message: &str) {
-        let say = || tell(&format!("Note: {message}"));
-        match &self.current.lock().progress {
-            Some(progress) if progress.elapsed() >= PROGRESS_AFTER => progress.suspend(say),
-            _ => say(),
-        }
-    }
-
     pub(crate) fn draw_progress(&self) {
         let current = self.current.lock();
         let Some(progress) = &current.progress else {
@@ -79,12 +71,12 @@ impl Activity {
         if progress.elapsed() >= PROGRESS_AFTER {
             progress.set_message(describe_work(&current));
             progress.tick();
-            // At the line's end, the terminal's echo of Ctrl-C would wrap and leave it on screen.
+            // Return to column 0, or an echoed `^C` wraps and the progress line is not cleared.
             let _ = std::io::stderr().write_all(b"\r");
         }
     }
 
-    /// Clears the progress line for good. Call it before printing results.
+    /// Clears the progress line for the rest of the statement. Call it before printing results.
     pub(crate) fn end_progress(&self) {
         let mut current = self.current.lock();
         current.plan = None;
@@ -95,6 +87,21 @@ impl Activity {
         {
             progress.finish_and_clear();
         }
+    }
+}
+
+impl FileObserver for Activity {
+    /// Prints a line to standard error, above the progress line.
+    fn note(&self, message: &str) {
+        let say = || tell(&format!("Note: {message}"));
+        match &self.current.lock().progress {
+            Some(progress) if progress.elapsed() >= PROGRESS_AFTER => progress.suspend(say),
+            _ => say(),
+        }
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.cancellation().is_set()
     }
 }
 

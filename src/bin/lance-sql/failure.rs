@@ -1,4 +1,4 @@
-//! Why a statement did not complete, and how that is told to the user.
+//! Why a statement did not complete, and the message and exit code for it.
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -16,7 +16,7 @@ pub(crate) enum Failure {
         message: String,
     },
     Cancelled,
-    /// Whoever read the results has gone.
+    /// Standard output is a pipe whose reader has exited.
     OutputClosed,
 }
 
@@ -26,7 +26,7 @@ impl Failure {
         Self::Error { place, message }
     }
 
-    /// Says where the statement starts, unless a script that it included has said so.
+    /// Adds the script and line of the statement, unless an included script has added its own.
     pub(crate) fn in_script(self, script: &str, line: usize) -> Self {
         match self {
             Self::Error { place, message } if place.is_empty() => Self::Error {
@@ -59,12 +59,12 @@ impl Failure {
 pub(crate) fn tell(message: &str) {
     let mut stderr = io::stderr().lock();
     for line in message.lines() {
-        // If standard error is closed, there is nobody to tell.
+        // A failure to write to standard error cannot be reported.
         let _ = writeln!(stderr, "{}", escape_controls(line));
     }
 }
 
-/// The parser counts lines from the start of the statement.
+/// Converts the parser's line number, which counts from the statement's start, to the script's.
 fn with_script_lines(message: &str, first_line: usize) -> String {
     let shifted = message.rsplit_once(" at Line: ").and_then(|(cause, rest)| {
         let (line, rest) = rest.split_once(',')?;

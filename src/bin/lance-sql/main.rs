@@ -4,7 +4,6 @@ mod activity;
 mod arguments;
 mod command;
 mod failure;
-mod load;
 mod output;
 mod runner;
 mod script;

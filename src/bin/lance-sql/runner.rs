@@ -29,8 +29,8 @@ pub(crate) struct Runner {
     echo: bool,
     /// After a statement that did not complete: the number of tasks that were alive before it.
     tasks_before_failure: Option<usize>,
-    /// Between a script's statements: ends the process on Ctrl-C, whose default action is gone
-    /// once it has been listened for.
+    /// Exits on Ctrl-C between a script's statements. Tokio never restores the signal's default
+    /// action once it has installed a handler.
     idle_interrupt: Option<SpawnedTask<()>>,
     is_interactive: bool,
 }
@@ -80,7 +80,6 @@ impl Runner {
         self.session.activity.begin(!self.quiet);
         let outcome = self.runtime.block_on(self.supervise(sql.to_owned()));
         self.session.activity.end_progress();
-        self.session.files.forget();
         self.tasks_before_failure = outcome.is_err().then_some(tasks);
 
         let rows = outcome?;

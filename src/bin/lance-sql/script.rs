@@ -42,7 +42,7 @@ pub(crate) fn run_all(runner: &mut Runner, sources: &[Source]) -> Result<(), Fai
 pub(crate) struct Script<'a> {
     pub(crate) runner: &'a mut Runner,
     depth: usize,
-    /// A closed pipe is no failure unless it keeps a later statement from running.
+    /// A closed pipe is a failure only if a later statement then does not run.
     output_closed: bool,
 }
 

@@ -11,17 +11,15 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::memory_pool::{FairSpillPool, TrackConsumersPool};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
-use datafusion_lance::SessionContextExt;
+use datafusion_lance::{FileTables, SessionContextExt};
 
 use crate::activity::Activity;
 use crate::arguments::Arguments;
-use crate::load::FileTables;
 
 #[derive(Clone)]
 pub(crate) struct Session {
     pub(crate) ctx: SessionContext,
     pub(crate) activity: Arc<Activity>,
-    pub(crate) files: Arc<FileTables>,
 }
 
 impl Session {
@@ -33,7 +31,7 @@ impl Session {
             let named_in_errors = NonZeroUsize::MIN.saturating_add(2);
             let pool = TrackConsumersPool::new(FairSpillPool::new(limit), named_in_errors);
             runtime = runtime.with_memory_pool(Arc::new(pool));
-            // Each partition of a sort sets this aside, which could use up a small limit.
+            // Each partition of a sort reserves this much, which could use up a small limit.
             let share = limit / config.target_partitions().max(1) / 4;
             let reserved = &mut config.options_mut().execution.sort_spill_reservation_bytes;
             *reserved = share.min(*reserved);
@@ -56,16 +54,14 @@ impl Session {
             .with_physical_optimizer_rule(Arc::clone(&activity) as _);
         let ctx = SessionContext::new_with_state(state.build());
         (ctx.register_lance_schema("public", &arguments.dir, HashMap::new())).await?;
-        let files = FileTables::install(&ctx, &activity)?;
-        Ok(Self {
-            ctx,
-            activity,
-            files,
-        })
+        FileTables::new()
+            .with_observer(Arc::clone(&activity) as _)
+            .install(&ctx);
+        Ok(Self { ctx, activity })
     }
 }
 
-/// Other shells take a database file here, so people name a table or a script.
+/// Refuses a file or a dataset as `DIR`: a common mistake, since other shells take a database file.
 fn check_folder(dir: &str) -> Result<()> {
     let path = Path::new(dir);
     if path.is_file() {
@@ -94,7 +90,7 @@ async fn on_cluster(
         config.options_mut().execution.target_partitions = PARTITIONS;
     }
     let state = datafusion_lance::with_cluster(state, scheduler)?;
-    // Say so now, and not after the statements that run on the client.
+    // Report an unreachable scheduler before any statement has run.
     let connection =
         tokio::time::timeout(CONNECT_TIMEOUT, tokio::net::TcpStream::connect(scheduler));
     match connection

@@ -21,7 +21,7 @@ pub(crate) struct Splitter {
 enum Inside {
     #[default]
     Code,
-    /// Until `end`. A doubled quote closes and opens again, which comes to the same.
+    /// Lasts until `end`. A doubled quote counts as closing and reopening, which splits alike.
     Quote {
         end: String,
         backslashes: bool,
@@ -70,7 +70,7 @@ impl Splitter {
 
     /// The last statement, which needs no `;`.
     pub(crate) fn finish(self) -> Option<Statement> {
-        // An open comment has swallowed the rest of the script: let the parser say so.
+        // Pass an unclosed comment on, so that the parser reports it.
         let is_in_comment = matches!(self.inside, Inside::Comment { .. });
         let (text, line) = ("/*".to_owned(), self.lines);
         (self.pending).or(is_in_comment.then_some(Statement { text, line }))

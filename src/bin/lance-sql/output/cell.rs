@@ -8,10 +8,10 @@ use arrow::error::ArrowError;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 
 /// A longer list shows its first items and its length.
-const WHOLE_LIST_ITEMS: usize = 8;
+const MAX_LIST_ITEMS: usize = 8;
 const FIRST_LIST_ITEMS: usize = 3;
 /// Enough for a SHA-256 digest.
-const WHOLE_BYTES: usize = 32;
+const MAX_BYTES: usize = 32;
 const FIRST_BYTES: usize = 8;
 
 pub(super) fn shortened(array: &dyn Array, row: usize) -> Result<String, ArrowError> {
@@ -41,7 +41,7 @@ pub(super) fn shortened(array: &dyn Array, row: usize) -> Result<String, ArrowEr
 }
 
 fn list(items: &ArrayRef) -> Result<String, ArrowError> {
-    let is_long = items.len() > WHOLE_LIST_ITEMS;
+    let is_long = items.len() > MAX_LIST_ITEMS;
     let shown = if is_long {
         FIRST_LIST_ITEMS
     } else {
@@ -63,7 +63,7 @@ fn bytes(value: &[u8]) -> String {
         })
     };
     match value.len() {
-        ..=WHOLE_BYTES => hex(value),
+        ..=MAX_BYTES => hex(value),
         length => format!("{}… {length} bytes", hex(&value[..FIRST_BYTES])),
     }
 }

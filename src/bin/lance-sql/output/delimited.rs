@@ -85,7 +85,7 @@ impl Encoder for Delimited {
     }
 }
 
-/// A negative number is no formula.
+/// Numbers are not escaped, though a negative one starts with `-`.
 fn is_text(data_type: &DataType) -> bool {
     match data_type {
         DataType::Dictionary(_, values) => is_text(values),

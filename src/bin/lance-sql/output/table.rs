@@ -10,8 +10,8 @@ use super::{Encoder, cell, escape_controls};
 use crate::failure::Failure;
 
 const ROWS_FOR_WIDTHS: usize = 1000;
-/// One very long value sticks out of its column, and does not pad every other row to its width.
-const WIDEST_PADDING: usize = 200;
+/// A longer value overflows its column instead of widening every row.
+const MAX_COLUMN_WIDTH: usize = 200;
 
 pub(super) struct Table {
     /// Taken when it is printed.
@@ -48,7 +48,7 @@ impl Table {
                     lines.push(vec![String::new(); cells.len()]);
                 }
                 let line = escape_controls(line).into_owned();
-                self.widths[column] = self.widths[column].max(line.width().min(WIDEST_PADDING));
+                self.widths[column] = self.widths[column].max(line.width().min(MAX_COLUMN_WIDTH));
                 lines[number][column] = line;
             }
         }

@@ -9,10 +9,10 @@ use rustyline::Context;
 use rustyline::completion::{Completer, FilenameCompleter, Pair};
 use tokio::runtime::Handle;
 
-/// Tables may be far away, and typing must not hang.
+/// Keeps Tab responsive when the tables are in a remote store.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 /// While the statement names no table, the columns of this many are offered.
-const TABLES_TO_OPEN: usize = 20;
+const MAX_TABLES_TO_OPEN: usize = 20;
 
 const BEFORE_TABLE: &str = "from join into table update describe optimize vacuum truncate \\d";
 const KEYWORDS: &str = "alter analyze between case column copy create cross default delete desc \
@@ -51,7 +51,7 @@ impl SqlHelper {
             if tables.iter().any(is_named) {
                 tables.retain(is_named);
             }
-            for table in tables.iter().take(TABLES_TO_OPEN) {
+            for table in tables.iter().take(MAX_TABLES_TO_OPEN) {
                 if let Ok(Some(table)) = schema.table(table).await {
                     names.extend(table.schema().fields().iter().map(|f| f.name().clone()));
                 }
@@ -104,7 +104,7 @@ impl Completer for SqlHelper {
             tokio::time::timeout(LOOKUP_TIMEOUT, names).await
         });
         let mut offers: BTreeSet<_> = (names.into_iter().flatten().flatten())
-            // No name is trusted with the terminal, and none can start a statement.
+            // Control characters would reach the terminal, and no statement starts with a name.
             .filter(|name| !name.contains(char::is_control) && previous.is_some())
             .filter(|name| continues(name, typed))
             .map(|name| quote_identifier(&name).into_owned())

@@ -81,7 +81,7 @@ fn may_hold_secret(input: &str) -> bool {
     has_options && options.iter().any(|word| input.contains(word)) || input.contains("sig=")
 }
 
-/// The words that people bring from other shells.
+/// Maps other shells' commands, such as `exit` and `.tables`, to ours.
 fn command_meant_by(input: &str) -> Option<&'static str> {
     let word = input.trim().trim_end_matches(';').to_lowercase();
     match word.strip_prefix('.').unwrap_or(&word) {

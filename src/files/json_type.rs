@@ -1,4 +1,4 @@
-//! The type of a JSON value, and the one type that holds many.
+//! Infers the type of a JSON value, and merges the types of many values.
 //!
 //! Arrow's own inference sorts the keys, and rounds large integers to floats.
 
@@ -9,10 +9,10 @@ use indexmap::IndexMap;
 use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
 /// Above this, a 64-bit float does not hold every integer.
-const EXACT_IN_FLOAT: u64 = 1 << 53;
+const MAX_EXACT_IN_FLOAT: u64 = 1 << 53;
 
 #[derive(Debug, Default)]
-pub(super) enum Shape {
+pub(super) enum JsonType {
     #[default]
     Null,
     Boolean,
@@ -20,24 +20,24 @@ pub(super) enum Shape {
     LargeInteger,
     Float,
     Text,
-    List(Box<Shape>),
-    Object(IndexMap<String, Shape>),
-    /// Lists, objects and plain values in one place.
+    List(Box<JsonType>),
+    Object(IndexMap<String, JsonType>),
+    /// Two of list, object and scalar, which no Arrow type holds together.
     Mixed,
 }
 
-impl Shape {
-    pub(super) fn add(&mut self, other: Self) {
-        use Shape::*;
+impl JsonType {
+    pub(super) fn merge(&mut self, other: Self) {
+        use JsonType::*;
         *self = match (std::mem::take(self), other) {
-            (Null, shape) | (shape, Null) => shape,
+            (Null, json_type) | (json_type, Null) => json_type,
             (List(mut item), List(other)) => {
-                item.add(*other);
+                item.merge(*other);
                 List(item)
             }
             (Object(mut fields), Object(others)) => {
                 for (name, other) in others {
-                    fields.entry(name).or_default().add(other);
+                    fields.entry(name).or_default().merge(other);
                 }
                 Object(fields)
             }
@@ -55,7 +55,7 @@ impl Shape {
         let Self::Object(fields) = self else {
             return Ok(Fields::empty());
         };
-        let field = |(name, shape): (&String, &Self)| match shape.data_type() {
+        let field = |(name, json_type): (&String, &Self)| match json_type.data_type() {
             Ok(data_type) => Ok(Field::new(name, data_type, true)),
             Err(inner) if inner.is_empty() => Err(format!("{name:?}")),
             Err(inner) => Err(format!("{name:?}.{inner}")),
@@ -77,61 +77,61 @@ impl Shape {
     }
 }
 
-impl<'de> Deserialize<'de> for Shape {
+impl<'de> Deserialize<'de> for JsonType {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(ShapeVisitor)
+        deserializer.deserialize_any(TypeVisitor)
     }
 }
 
-struct ShapeVisitor;
+struct TypeVisitor;
 
-impl<'de> Visitor<'de> for ShapeVisitor {
-    type Value = Shape;
+impl<'de> Visitor<'de> for TypeVisitor {
+    type Value = JsonType;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a JSON value")
     }
 
-    fn visit_unit<E>(self) -> Result<Shape, E> {
-        Ok(Shape::Null)
+    fn visit_unit<E>(self) -> Result<JsonType, E> {
+        Ok(JsonType::Null)
     }
 
-    fn visit_bool<E>(self, _: bool) -> Result<Shape, E> {
-        Ok(Shape::Boolean)
+    fn visit_bool<E>(self, _: bool) -> Result<JsonType, E> {
+        Ok(JsonType::Boolean)
     }
 
-    fn visit_i64<E>(self, value: i64) -> Result<Shape, E> {
+    fn visit_i64<E>(self, value: i64) -> Result<JsonType, E> {
         Ok(match value.unsigned_abs() {
-            ..=EXACT_IN_FLOAT => Shape::Integer,
-            _ => Shape::LargeInteger,
+            ..=MAX_EXACT_IN_FLOAT => JsonType::Integer,
+            _ => JsonType::LargeInteger,
         })
     }
 
-    fn visit_u64<E: serde::de::Error>(self, value: u64) -> Result<Shape, E> {
-        i64::try_from(value).map_or(Ok(Shape::Text), |value| self.visit_i64(value))
+    fn visit_u64<E: serde::de::Error>(self, value: u64) -> Result<JsonType, E> {
+        i64::try_from(value).map_or(Ok(JsonType::Text), |value| self.visit_i64(value))
     }
 
-    fn visit_f64<E>(self, _: f64) -> Result<Shape, E> {
-        Ok(Shape::Float)
+    fn visit_f64<E>(self, _: f64) -> Result<JsonType, E> {
+        Ok(JsonType::Float)
     }
 
-    fn visit_str<E>(self, _: &str) -> Result<Shape, E> {
-        Ok(Shape::Text)
+    fn visit_str<E>(self, _: &str) -> Result<JsonType, E> {
+        Ok(JsonType::Text)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Shape, A::Error> {
-        let mut shape = Shape::Null;
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<JsonType, A::Error> {
+        let mut json_type = JsonType::Null;
         while let Some(item) = items.next_element()? {
-            shape.add(item);
+            json_type.merge(item);
         }
-        Ok(Shape::List(Box::new(shape)))
+        Ok(JsonType::List(Box::new(json_type)))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Shape, A::Error> {
-        let mut fields = IndexMap::<String, Shape>::new();
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<JsonType, A::Error> {
+        let mut fields = IndexMap::<String, JsonType>::new();
         while let Some((name, value)) = entries.next_entry()? {
-            fields.entry(name).or_default().add(value);
+            fields.entry(name).or_default().merge(value);
         }
-        Ok(Shape::Object(fields))
+        Ok(JsonType::Object(fields))
     }
 }

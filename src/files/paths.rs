@@ -1,4 +1,4 @@
-//! From a path, a folder or a pattern to the files that it names, and their format.
+//! Lists the files of a path, a folder or a pattern, and tells their format by extension.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ impl Format {
     }
 }
 
-/// Whether a name after `FROM` is meant for this module. Lance datasets are the library's.
+/// Whether a name after `FROM` is a path for this module. `catalog` opens `*.lance` paths.
 pub(super) fn looks_like_files(name: &str) -> bool {
     let path = Path::new(name);
     let is_lance = path.extension().is_some_and(|e| e == "lance");
@@ -98,7 +98,7 @@ impl Files {
         self.folder.is_some()
     }
 
-    /// The ending that tells a folder's data files from what lies beside them.
+    /// The extension of a folder's data files, which excludes the other files in it.
     pub(super) fn extension_in_folder(&self) -> String {
         let first = self.folder.as_ref().and(self.paths.first());
         let extension = first.and_then(|path| path.extension());

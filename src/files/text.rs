@@ -13,17 +13,17 @@ use datafusion::error::{DataFusionError, Result};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use crate::activity::Activity;
+use crate::files::FileObserver;
 
 /// With fewer bytes outside ASCII than this, the detector's guess is no better than chance.
-const BYTES_TO_DETECT: usize = 48;
-const BYTES_THAT_SETTLE_DETECTION: usize = 1 << 16;
+const MIN_DETECTION_BYTES: usize = 48;
+const MAX_DETECTION_BYTES: usize = 1 << 16;
 
 #[derive(Debug, Clone)]
 pub(super) struct TextFile {
     path: PathBuf,
     encoding: &'static Encoding,
-    activity: Arc<Activity>,
+    observer: Arc<dyn FileObserver>,
 }
 
 impl TextFile {
@@ -31,12 +31,12 @@ impl TextFile {
     pub(super) fn open(
         path: &Path,
         encoding: Option<&'static Encoding>,
-        activity: &Arc<Activity>,
+        observer: &Arc<dyn FileObserver>,
     ) -> Result<Self> {
         let mut file = Self {
             path: path.to_owned(),
             encoding: UTF_8,
-            activity: Arc::clone(activity),
+            observer: Arc::clone(observer),
         };
         file.encoding = match encoding {
             Some(encoding) => encoding,
@@ -82,9 +82,9 @@ impl TextFile {
         }
     }
 
-    /// Tells the user of a guess that was made about this file.
+    /// Reports a guess about this file to the user.
     pub(super) fn note(&self, guess: impl fmt::Display) {
-        (self.activity).note(&format!("{}: {guess}", self.path.display()));
+        (self.observer).note(&format!("{}: {guess}", self.path.display()));
     }
 
     /// How to read this file with `option`, as SQL for a message.
@@ -111,14 +111,14 @@ impl TextFile {
         };
         Ok(Cancellable {
             inner: compression.convert_read(file)?,
-            cancelled: self.activity.cancellation(),
+            observer: Arc::clone(&self.observer),
         })
     }
 
     fn detect_encoding(&self) -> io::Result<&'static Encoding> {
         let mut start = Vec::new();
         self.bytes()?.take(1024).read_to_end(&mut start)?;
-        if let Some(encoding) = wide_encoding(&start)? {
+        if let Some(encoding) = detect_utf16(&start)? {
             return Ok(encoding);
         }
 
@@ -126,7 +126,7 @@ impl TextFile {
         let (mut valid, mut invalid, mut first_invalid) = (0, 0, None);
         let mut reader = BufReader::with_capacity(1 << 16, self.bytes()?);
         let (mut line, mut number) = (Vec::new(), 0_u64);
-        while invalid < BYTES_THAT_SETTLE_DETECTION && reader.read_until(b'\n', &mut line)? > 0 {
+        while invalid < MAX_DETECTION_BYTES && reader.read_until(b'\n', &mut line)? > 0 {
             number += 1;
             if !line.is_ascii() {
                 let outside_ascii = line.iter().filter(|byte| !byte.is_ascii()).count();
@@ -149,7 +149,7 @@ impl TextFile {
             return Err(io::Error::other(cause));
         }
         let encoding = match invalid {
-            ..BYTES_TO_DETECT => WINDOWS_1252,
+            ..MIN_DETECTION_BYTES => WINDOWS_1252,
             _ => detector.guess(None, Utf8Detection::Deny),
         };
         self.note(format_args!(
@@ -160,8 +160,8 @@ impl TextFile {
     }
 }
 
-/// UTF-16 shows by its byte-order mark, or else by a zero in every other byte.
-fn wide_encoding(start: &[u8]) -> io::Result<Option<&'static Encoding>> {
+/// Detects UTF-16 by its byte-order mark, or by a zero in every other byte.
+fn detect_utf16(start: &[u8]) -> io::Result<Option<&'static Encoding>> {
     let mostly_zero = |first| {
         let bytes = start.iter().skip(first).step_by(2);
         bytes.filter(|byte| **byte == 0).count() * 4 > start.len()
@@ -174,15 +174,15 @@ fn wide_encoding(start: &[u8]) -> io::Result<Option<&'static Encoding>> {
     }
 }
 
-/// Lets Ctrl-C stop a pass over a large file, which runs on a thread that cannot be aborted.
+/// Polls for cancellation, because a blocking thread cannot be aborted.
 struct Cancellable<R> {
     inner: R,
-    cancelled: crate::activity::Cancellation,
+    observer: Arc<dyn FileObserver>,
 }
 
 impl<R: Read> Read for Cancellable<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.cancelled.is_set() {
+        if self.observer.is_cancelled() {
             return Err(io::Error::other("cancelled"));
         }
         self.inner.read(buffer)

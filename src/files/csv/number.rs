@@ -1,7 +1,7 @@
-//! Numbers as people write them, and the digits that are not numbers.
+//! Parses numbers in their regional spellings, and rejects codes that only look like numbers.
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::load) enum DecimalMark {
+pub(in crate::files) enum DecimalMark {
     Point,
     Comma,
 }
@@ -33,7 +33,7 @@ impl Number {
     }
 }
 
-/// `None` for whatever a number would not preserve: `01234`, `+4930123456`, twenty digits.
+/// `None` for text that would lose information as a number: `01234`, `+4930123456`, twenty digits.
 pub(super) fn parse(text: &str, mark: DecimalMark) -> Option<Number> {
     // Accountants write a negative amount as `(17.25)` or `17.25-`.
     let in_brackets = text.strip_prefix('(').and_then(|t| t.strip_suffix(')'));

@@ -1,7 +1,7 @@
 //! The column that pandas leaves out of a Parquet file.
 //!
-//! An index of evenly spaced integers is stored as its start and step, in the file's metadata. One
-//! with a name is data: after `set_index("id")`, the ids 1, 2, 3 are nowhere else.
+//! An index of evenly spaced integers is stored as its start and step, in the file's metadata. A
+//! named index is data: after `set_index("id")`, the ids 1, 2, 3 are stored nowhere else.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -30,8 +30,8 @@ impl RangeIndex {
         Self::deserialize(metadata.pointer("/index_columns/0")?).ok()
     }
 
-    /// The metadata outlives a tool that filters the rows.
-    fn describes(&self, rows: i64) -> bool {
+    /// Checks the row count, because a tool that filters the rows may keep the stale metadata.
+    fn has_length(&self, rows: i64) -> bool {
         let (distance, step) = (self.start.abs_diff(self.stop), self.step.unsigned_abs());
         step > 0 && i64::try_from(distance.div_ceil(step)) == Ok(rows)
     }
@@ -46,7 +46,7 @@ pub(super) fn with_range_index(path: &Path) -> Option<Arc<dyn TableProvider>> {
         reader.metadata().file_metadata().num_rows(),
     );
     let index = RangeIndex::find(stored.metadata().get("pandas")?)?;
-    if !index.describes(rows) || stored.index_of(&index.name).is_ok() {
+    if !index.has_length(rows) || stored.index_of(&index.name).is_ok() {
         return None;
     }
     let mut fields = stored.fields().to_vec();

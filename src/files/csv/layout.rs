@@ -9,7 +9,7 @@ use datafusion::error::Result;
 use super::Options;
 use super::date::{self, DateOrder};
 use super::number::{self, DecimalMark};
-use crate::load::text::TextFile;
+use crate::files::text::TextFile;
 
 const SAMPLE_BYTES: u64 = 1 << 20;
 const SAMPLE_ROWS: usize = 500;
@@ -104,7 +104,7 @@ impl Layout {
     }
 }
 
-/// Passes `skip` lines, or Excel's `sep=;` line, whose delimiter it returns.
+/// Skips `skip` lines or Excel's `sep=;` line. Returns that line's delimiter, and the rest.
 fn after_preamble(sample: &str, skip: usize) -> (Option<u8>, &str) {
     fn split_line(text: &str) -> (&str, &str) {
         let (line, rest) = text.split_at(text.find(['\r', '\n']).unwrap_or(text.len()));
@@ -120,7 +120,7 @@ fn after_preamble(sample: &str, skip: usize) -> (Option<u8>, &str) {
     (declared, rest)
 }
 
-/// `\"` inside a value, in a file that never doubles a quote.
+/// Whether some value has `\"` inside it, and no value has a doubled quote.
 fn uses_backslash_escapes(sample: &str, delimiter: u8) -> bool {
     let is_inside = |byte: &u8| ![delimiter, b'\r', b'\n', b'"', b'\\'].contains(byte);
     let any = |found: &dyn Fn(&[u8]) -> bool| sample.as_bytes().windows(3).any(found);
@@ -135,7 +135,7 @@ fn sample_rows(dialect: Dialect, sample: &str) -> Vec<StringRecord> {
     rows.take(SAMPLE_ROWS).collect()
 }
 
-/// The dialect that cuts the most rows into one same number of cells.
+/// The dialect that splits the most rows into the same number of cells.
 fn likeliest(dialects: [Dialect; 4], sample: &str) -> Dialect {
     let agreement = |dialect: Dialect| {
         let rows = sample_rows(dialect, sample);
@@ -156,7 +156,7 @@ fn likeliest(dialects: [Dialect; 4], sample: &str) -> Dialect {
     }
 }
 
-/// No delimiter makes a table, so keep each line whole unless the header has one.
+/// For text that no delimiter splits evenly: keeps each line whole, unless the header has one.
 fn one_column(dialects: [Dialect; 4], sample: &str) -> Dialect {
     let header = sample.trim_start().lines().next().unwrap_or_default();
     let in_header = |dialect: &&Dialect| {
@@ -199,7 +199,7 @@ fn count_titles(rows: &[StringRecord]) -> usize {
     }
 }
 
-/// Refuses a first row that is surely data, and mentions one that may be.
+/// Refuses a first row that is clearly data, and adds a note if it may be.
 fn check_header(
     file: &TextFile,
     start: u64,

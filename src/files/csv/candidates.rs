@@ -1,10 +1,10 @@
-//! What the values of one column allow it to be. Each value can only rule readings out.
+//! The types that a column can still have. Each value removes the candidates that it does not fit.
 
 use chrono::Timelike;
 
 use super::Options;
 use super::column::parse_boolean;
-use super::date::{self, DateOrder, Moment};
+use super::date::{self, DateOrder, ParsedDate};
 use super::number::{self, DecimalMark, Number};
 
 /// What programs write for a missing value. These mean NULL among text too.
@@ -14,32 +14,32 @@ const WEAK_NULL_WORDS: [&str; 9] = [
     "null", "Null", "n/a", "na", "None", "NaT", "-", "\u{2013}", "\u{2014}",
 ];
 /// Above this, a 64-bit float does not hold every integer.
-const EXACT_IN_FLOAT: u64 = 1 << 53;
-const VALUES_TO_SAMPLE: u64 = 20;
+const MAX_EXACT_IN_FLOAT: u64 = 1 << 53;
+const MAX_LATER_VALUES: u64 = 20;
 
 /// A value to quote in a message, and where it was.
 #[derive(Debug, Clone)]
-pub(super) struct Sighting {
-    pub(super) place: Place,
+pub(super) struct Example {
+    pub(super) position: Position,
     pub(super) text: String,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct Position {
     pub(super) file: usize,
     pub(super) offset: u64,
 }
 
-/// What the values are, if they are numbers with one given decimal mark.
+/// Facts about a column's values, parsed as numbers with one decimal mark.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Numbers {
+pub(super) struct NumberStats {
     pub(super) has_fraction: bool,
     has_large_integer: bool,
 }
 
-/// What the values are, if they are dates in one given order.
+/// Facts about a column's values, parsed as dates in one order.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Moments {
+pub(super) struct DateStats {
     pub(super) has_time: bool,
     pub(super) has_zone: bool,
     pub(super) has_short_year: bool,
@@ -49,18 +49,18 @@ pub(super) struct Moments {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Evidence {
+pub(super) struct TypeCandidates {
     /// The values seen while the column could still be something other than text.
     pub(super) typed_values: u64,
     pub(super) is_boolean: bool,
     /// By [`DecimalMark::ALL`]; `None` once ruled out.
-    pub(super) numbers: [Option<Numbers>; 2],
+    pub(super) numbers: [Option<NumberStats>; 2],
     /// By [`DateOrder::ALL`]; `None` once ruled out.
-    pub(super) moments: [Option<Moments>; 2],
+    pub(super) dates: [Option<DateStats>; 2],
     /// The first value that the two marks, or the two orders, read differently.
-    pub(super) ambiguous: Option<Sighting>,
-    /// The value that left text as the only reading.
-    first_text: Option<Sighting>,
+    pub(super) ambiguous: Option<Example>,
+    /// The value that removed the last candidate other than text.
+    first_text: Option<Example>,
     pub(super) null_words: Vec<&'static str>,
     /// Some value is two capitals, like `US`. Then `NA` is likely Namibia.
     pub(super) has_country_code: bool,
@@ -72,7 +72,7 @@ pub(super) struct Evidence {
     later_numbers: u64,
 }
 
-impl Evidence {
+impl TypeCandidates {
     pub(super) fn new(options: &Options, is_text: bool) -> Self {
         if is_text {
             return Self::default();
@@ -81,8 +81,8 @@ impl Evidence {
         let allows_order = |order| options.date_order.is_none_or(|given| given == order);
         Self {
             is_boolean: true,
-            numbers: DecimalMark::ALL.map(|mark| allows_mark(mark).then(Numbers::default)),
-            moments: DateOrder::ALL.map(|order| allows_order(order).then(Moments::default)),
+            numbers: DecimalMark::ALL.map(|mark| allows_mark(mark).then(NumberStats::default)),
+            dates: DateOrder::ALL.map(|order| allows_order(order).then(DateStats::default)),
             could_be_codes: options.decimal.is_none(),
             ..Self::default()
         }
@@ -91,26 +91,31 @@ impl Evidence {
     pub(super) fn is_text(&self) -> bool {
         !self.is_boolean
             && self.numbers.iter().all(Option::is_none)
-            && self.moments.iter().all(Option::is_none)
+            && self.dates.iter().all(Option::is_none)
     }
 
-    /// The value that made a column text, if the values around it are mostly not.
-    pub(super) fn surprising_text(&self) -> Option<&Sighting> {
+    /// The value that made a column text, if most values around it have another type.
+    pub(super) fn surprising_text(&self) -> Option<&Example> {
         let typed = self.typed_values + self.later_numbers;
         let text = 1 + self.later_values - self.later_numbers;
         // Digits alone were kept as text on purpose.
-        let seen = self.first_text.as_ref();
-        seen.filter(|seen| typed > 2 * text && !number::is_digits(&seen.text))
+        let example = self.first_text.as_ref();
+        example.filter(|example| typed > 2 * text && !number::is_digits(&example.text))
     }
 
-    pub(super) fn see(&mut self, cell: &str, place: Place, given_nulls: Option<&[String]>) {
+    pub(super) fn observe(
+        &mut self,
+        cell: &str,
+        position: Position,
+        given_nulls: Option<&[String]>,
+    ) {
         let text = cell.trim();
         if text.is_empty() || self.is_null(text, given_nulls) {
             return;
         }
         self.has_country_code |= text.len() == 2 && text.bytes().all(|b| b.is_ascii_uppercase());
         if self.is_text() {
-            if self.later_values < VALUES_TO_SAMPLE {
+            if self.later_values < MAX_LATER_VALUES {
                 self.later_values += 1;
                 self.later_numbers += u64::from(number::parse(text, DecimalMark::Point).is_some());
             }
@@ -122,18 +127,18 @@ impl Evidence {
         self.could_be_codes &=
             text.len() == self.first_length && text.matches([' ', '.']).count() > 1;
         self.is_boolean = self.is_boolean && parse_boolean(text).is_some();
-        let is_ambiguous = self.see_number(text) | self.see_moment(text);
+        let is_ambiguous = self.observe_number(text) | self.observe_date(text);
 
-        let sighting = || {
+        let example = || {
             let text = text.chars().take(40).collect();
-            Sighting { place, text }
+            Example { position, text }
         };
         if self.is_text() {
-            self.first_text = Some(sighting());
+            self.first_text = Some(example());
             return;
         }
         if is_ambiguous {
-            self.ambiguous.get_or_insert_with(sighting);
+            self.ambiguous.get_or_insert_with(example);
         }
         self.typed_values += 1;
     }
@@ -153,12 +158,14 @@ impl Evidence {
     }
 
     /// True if both marks read the value, and differently.
-    fn see_number(&mut self, text: &str) -> bool {
+    fn observe_number(&mut self, text: &str) -> bool {
         let values = [0, 1].map(|i| {
             let mut seen = self.numbers[i].take()?;
             let value = number::parse(text, DecimalMark::ALL[i])?;
             match value {
-                Number::Integer(n) => seen.has_large_integer |= n.unsigned_abs() > EXACT_IN_FLOAT,
+                Number::Integer(n) => {
+                    seen.has_large_integer |= n.unsigned_abs() > MAX_EXACT_IN_FLOAT
+                }
                 Number::Float(_) => seen.has_fraction = true,
             }
             self.numbers[i] = Some(seen).filter(|s| !(s.has_fraction && s.has_large_integer));
@@ -168,20 +175,20 @@ impl Evidence {
     }
 
     /// True if both orders read the value, and differently.
-    fn see_moment(&mut self, text: &str) -> bool {
+    fn observe_date(&mut self, text: &str) -> bool {
         let values = [0, 1].map(|i| {
-            let seen = self.moments[i].take()?;
+            let seen = self.dates[i].take()?;
             let value = date::parse(text, DateOrder::ALL[i])?;
-            self.moments[i] = seen.with(value);
+            self.dates[i] = seen.with(value);
             Some(value)
         });
         matches!(values, [Some(day_first), Some(month_first)] if day_first != month_first)
     }
 }
 
-impl Moments {
+impl DateStats {
     /// `None` if no one type holds all the values exactly.
-    fn with(mut self, value: Moment) -> Option<Self> {
+    fn with(mut self, value: ParsedDate) -> Option<Self> {
         self.has_time |= value.has_time;
         self.has_zone |= value.has_zone;
         self.lacks_zone |= !value.has_zone;

@@ -1,4 +1,4 @@
-//! `read_csv('file', option => value, ..)`, which settles what a file leaves ambiguous.
+//! `read_csv('file', option => value, ..)`, whose options override what is inferred.
 
 use std::sync::Arc;
 
@@ -15,11 +15,11 @@ use datafusion::sql::sqlparser::ast::{
 use encoding_rs::Encoding;
 
 use super::csv::{self, DateOrder, DecimalMark, Options};
-use super::files::Files;
-use crate::activity::Activity;
+use super::paths::Files;
+use crate::files::FileObserver;
 
 #[derive(Debug)]
-pub(super) struct ReadCsv(pub(super) Arc<Activity>);
+pub(super) struct ReadCsv(pub(super) Arc<dyn FileObserver>);
 
 impl RelationPlanner for ReadCsv {
     fn plan_relation(

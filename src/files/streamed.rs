@@ -15,7 +15,7 @@ use datafusion::physical_plan::streaming::PartitionStream;
 /// Reads the next batch, or `None` at the end.
 pub(super) type NextBatch = Box<dyn FnMut() -> Result<Option<RecordBatch>>>;
 
-/// A file whose schema is settled.
+/// A file that can be read as batches of a known schema.
 pub(super) trait BatchSource: Send + Sync + 'static {
     fn start(&self, schema: SchemaRef, batch_size: usize) -> Result<NextBatch>;
 }

@@ -1,16 +1,16 @@
-//! Delimited text as people save it.
+//! Delimited text, including what spreadsheets export.
 //!
-//! `layout` finds the delimiter and the header, `records` reads the rows under it, `survey` looks
-//! at every value to choose each column's type, and `column` builds the arrays. A guess is told to
-//! the user; where two readings are equally likely, the file is refused with the option to set.
+//! `layout` finds the delimiter and the header, `records` reads the rows under it, `inference`
+//! chooses each column's type from all its values, and `column` builds the arrays. A guess is
+//! reported as a note. An ambiguous file is refused with the option to set.
 
+mod candidates;
 mod column;
 mod date;
-mod evidence;
+mod inference;
 mod layout;
 mod number;
 mod records;
-mod survey;
 
 use std::sync::Arc;
 
@@ -21,20 +21,20 @@ use datafusion::common::plan_err;
 use datafusion::error::Result;
 use encoding_rs::Encoding;
 
-use self::column::{ColumnBuilder, ColumnReading};
+use self::column::{ColumnBuilder, ColumnFormat};
 pub(super) use self::date::DateOrder;
 use self::layout::Layout;
 pub(super) use self::number::DecimalMark;
 use self::records::Records;
-use super::files::Files;
+use super::paths::Files;
 use super::streamed::{self, BatchSource, NextBatch};
 use super::text::TextFile;
-use crate::activity::Activity;
+use crate::files::FileObserver;
 
 /// Keeps a batch of very long rows small in memory, and its offsets within 32 bits.
 const BATCH_BYTES: usize = 32 << 20;
 
-/// What the user said about a file. Whatever is unset is detected.
+/// The options of `read_csv`. Whatever is unset is inferred.
 #[derive(Debug, Default)]
 pub(super) struct Options {
     pub(super) encoding: Option<&'static Encoding>,
@@ -54,11 +54,11 @@ pub(super) struct Options {
 pub(super) fn open(
     files: &Files,
     options: &Options,
-    activity: &Arc<Activity>,
+    observer: &Arc<dyn FileObserver>,
 ) -> Result<Arc<dyn TableProvider>> {
     let mut layouts: Vec<Layout> = Vec::new();
     for path in files.paths() {
-        let layout = Layout::detect(TextFile::open(path, options.encoding, activity)?, options)?;
+        let layout = Layout::detect(TextFile::open(path, options.encoding, observer)?, options)?;
         if let Some(first) = layouts.first().filter(|first| first.names != layout.names) {
             return Err(layout.file.error(format_args!(
                 "its columns are {:?}, but those of the first file are {:?}",
@@ -80,28 +80,28 @@ pub(super) fn open(
             first.file.with_option("normalize_names => true")
         ));
     }
-    let readings: Arc<[ColumnReading]> = survey::read_all(first, &layouts, options)?.into();
-    let columns = first.names.iter().zip(readings.iter());
-    let fields = columns.map(|(name, reading)| Field::new(name, reading.data_type(), true));
+    let formats: Arc<[ColumnFormat]> = inference::infer_columns(first, &layouts, options)?.into();
+    let columns = first.names.iter().zip(formats.iter());
+    let fields = columns.map(|(name, format)| Field::new(name, format.data_type(), true));
     let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
     let sources = layouts.into_iter().map(|layout| CsvFile {
         layout,
-        readings: Arc::clone(&readings),
+        formats: Arc::clone(&formats),
     });
     streamed::table(schema, sources.collect())
 }
 
 struct CsvFile {
     layout: Layout,
-    readings: Arc<[ColumnReading]>,
+    formats: Arc<[ColumnFormat]>,
 }
 
 impl BatchSource for CsvFile {
     fn start(&self, schema: SchemaRef, batch_size: usize) -> Result<NextBatch> {
         let mut records = Records::open(&self.layout)?;
-        let readings = Arc::clone(&self.readings);
+        let formats = Arc::clone(&self.formats);
         Ok(Box::new(move || {
-            let mut columns: Vec<_> = readings.iter().map(ColumnBuilder::new).collect();
+            let mut columns: Vec<_> = formats.iter().map(ColumnBuilder::new).collect();
             let (mut rows, mut bytes) = (0, 0);
             while rows < batch_size && bytes < BATCH_BYTES && records.advance()? {
                 for (column, cell) in columns.iter_mut().zip(records.cells()) {

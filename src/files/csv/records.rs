@@ -8,8 +8,8 @@ use datafusion::error::{DataFusionError, Result};
 
 use super::layout::{Layout, used_width};
 
-/// A line added after the text. The parser lets an open quote run to the end of its input without
-/// complaint, and then this line is found inside the last value.
+/// A sentinel line after the text. `csv` 1 accepts a quote that is never closed, and the sentinel
+/// then ends up inside the last value.
 const END: &str = "\0end of file\0";
 
 pub(super) struct Records {
@@ -62,7 +62,7 @@ impl Records {
         Ok(false)
     }
 
-    /// The cells of the current row, followed by empty ones without end.
+    /// The cells of the current row, padded endlessly with empty ones.
     pub(super) fn cells(&self) -> impl Iterator<Item = &str> {
         let cells = self.row.iter().map(|cell| match self.layout.spaced {
             true => without_space(cell),
@@ -97,7 +97,7 @@ impl Records {
     }
 }
 
-/// The parser sees no quotes around a value that starts with a space.
+/// Trims and unquotes a cell: the parser ignores quotes that follow a space.
 fn without_space(cell: &str) -> &str {
     let cell = cell.trim_matches(' ');
     let unquoted = cell.strip_prefix('"').and_then(|c| c.strip_suffix('"'));

@@ -9,21 +9,24 @@ use datafusion::catalog::TableProvider;
 use datafusion::common::plan_err;
 use datafusion::error::Result;
 
-use super::files::Files;
-use super::json_shape::Shape;
+use super::json_type::JsonType;
+use super::paths::Files;
 use super::streamed::{self, BatchSource, NextBatch};
 use super::text::TextFile;
-use crate::activity::Activity;
+use crate::files::FileObserver;
 
-pub(super) fn open(files: &Files, activity: &Arc<Activity>) -> Result<Arc<dyn TableProvider>> {
-    let open = |path: &std::path::PathBuf| TextFile::open(path, None, activity).map(JsonFile);
+pub(super) fn open(
+    files: &Files,
+    observer: &Arc<dyn FileObserver>,
+) -> Result<Arc<dyn TableProvider>> {
+    let open = |path: &std::path::PathBuf| TextFile::open(path, None, observer).map(JsonFile);
     let sources = files.paths().iter().map(open).collect::<Result<Vec<_>>>()?;
 
-    let mut shape = Shape::Null;
+    let mut json_type = JsonType::Null;
     for source in &sources {
-        source.add_rows_to(&mut shape)?;
+        source.infer_into(&mut json_type)?;
     }
-    match shape.fields() {
+    match json_type.fields() {
         Err(field) => plan_err!(
             "{files}: the field {field} has no single type: it mixes lists, objects or plain values"
         ),
@@ -41,11 +44,11 @@ impl JsonFile {
         Ok(BufReader::new(WithoutOuterArray::new(self.0.read()?)))
     }
 
-    fn add_rows_to(&self, shape: &mut Shape) -> Result<()> {
+    fn infer_into(&self, json_type: &mut JsonType) -> Result<()> {
         let rows = serde_json::Deserializer::from_reader(self.objects()?).into_iter();
         for (row, number) in rows.zip(1_u64..) {
             match row {
-                Ok(row @ Shape::Object(_)) => shape.add(row),
+                Ok(row @ JsonType::Object(_)) => json_type.merge(row),
                 Ok(_) => return Err(self.0.error(format_args!("row {number} is not an object"))),
                 Err(error) => return Err(self.0.error(syntax_error(&error))),
             }

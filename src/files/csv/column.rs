@@ -1,4 +1,4 @@
-//! How a column's text becomes an array, once its type is settled.
+//! Parses a column's cells into an array of its inferred type.
 
 use std::sync::Arc;
 
@@ -26,13 +26,13 @@ pub(super) enum ColumnType {
 }
 
 #[derive(Debug)]
-pub(super) struct ColumnReading {
+pub(super) struct ColumnFormat {
     pub(super) column_type: ColumnType,
-    /// What stands for NULL in this column, beside an empty cell.
+    /// The words that mean NULL in this column. An empty cell always does.
     pub(super) nulls: Vec<String>,
 }
 
-impl ColumnReading {
+impl ColumnFormat {
     pub(super) fn data_type(&self) -> DataType {
         match self.column_type {
             ColumnType::Text => DataType::Utf8,
@@ -61,7 +61,7 @@ pub(super) fn parse_boolean(text: &str) -> Option<bool> {
 }
 
 pub(super) struct ColumnBuilder<'a> {
-    reading: &'a ColumnReading,
+    format: &'a ColumnFormat,
     values: Values,
 }
 
@@ -75,8 +75,8 @@ enum Values {
 }
 
 impl<'a> ColumnBuilder<'a> {
-    pub(super) fn new(reading: &'a ColumnReading) -> Self {
-        let values = match reading.column_type {
+    pub(super) fn new(format: &'a ColumnFormat) -> Self {
+        let values = match format.column_type {
             ColumnType::Text => Values::Text(StringBuilder::new()),
             ColumnType::Boolean => Values::Boolean(BooleanBuilder::new()),
             ColumnType::Integer(mark) => Values::Integer(Int64Builder::new(), mark),
@@ -88,7 +88,7 @@ impl<'a> ColumnBuilder<'a> {
                 ..
             } => Values::Timestamp(Int64Builder::new(), order, in_nanoseconds),
         };
-        Self { reading, values }
+        Self { format, values }
     }
 
     /// `None` if the cell is not of the column's type.
@@ -98,7 +98,7 @@ impl<'a> ColumnBuilder<'a> {
             Values::Text(_) => cell.is_empty(),
             _ => text.is_empty(),
         };
-        if is_blank || self.reading.nulls.iter().any(|null| null == text) {
+        if is_blank || self.format.nulls.iter().any(|null| null == text) {
             self.push_null();
             return Some(());
         }
@@ -144,7 +144,7 @@ impl<'a> ColumnBuilder<'a> {
             Values::Integer(mut values, _) => Arc::new(values.finish()),
             Values::Float(mut values, _) => Arc::new(values.finish()),
             Values::Date(mut values, _) => Arc::new(values.finish()),
-            Values::Timestamp(mut values, ..) => cast(&values.finish(), &self.reading.data_type())?,
+            Values::Timestamp(mut values, ..) => cast(&values.finish(), &self.format.data_type())?,
         })
     }
 }

@@ -6,7 +6,7 @@ use super::number::is_digits;
 
 /// How to read `03/04/2024`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(in crate::load) enum DateOrder {
+pub(in crate::files) enum DateOrder {
     DayFirst,
     MonthFirst,
 }
@@ -16,7 +16,7 @@ impl DateOrder {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Moment {
+pub(super) struct ParsedDate {
     /// In UTC if the text has a zone.
     pub(super) at: NaiveDateTime,
     pub(super) has_time: bool,
@@ -25,7 +25,7 @@ pub(super) struct Moment {
     pub(super) has_short_year: bool,
 }
 
-pub(super) fn parse(text: &str, order: DateOrder) -> Option<Moment> {
+pub(super) fn parse(text: &str, order: DateOrder) -> Option<ParsedDate> {
     if !(6..64).contains(&text.len()) {
         return None;
     }
@@ -43,7 +43,7 @@ pub(super) fn parse(text: &str, order: DateOrder) -> Option<Moment> {
         None => (NaiveTime::MIN, None),
     };
     let local = date.and_time(clock);
-    Some(Moment {
+    Some(ParsedDate {
         at: zone.map_or(Some(local), |zone| local.checked_sub_offset(zone))?,
         has_time: time.is_some(),
         has_zone: zone.is_some(),

@@ -1,56 +1,56 @@
-//! Reads every value of the files, then chooses each column's type.
+//! Schema inference: reads every value of the files, then chooses each column's type.
 //!
-//! A column that fits two readings (`03/04/2024`, `1.234`) follows the file's other columns, or a
-//! strong convention. Otherwise it is an error that names the option to set.
+//! An ambiguous column (`03/04/2024`, `1.234`) follows the file's other columns, or a strong
+//! convention. Otherwise it is an error that names the option to set.
 
 use datafusion::error::{DataFusionError, Result};
 
 use super::Options;
-use super::column::{ColumnReading, ColumnType};
+use super::candidates::{Example, NULL_WORDS, Position, TypeCandidates};
+use super::column::{ColumnFormat, ColumnType};
 use super::date::DateOrder;
-use super::evidence::{Evidence, NULL_WORDS, Place, Sighting};
 use super::layout::Layout;
 use super::number::DecimalMark;
 use super::records::Records;
 
-pub(super) fn read_all(
+pub(super) fn infer_columns(
     first: &Layout,
     layouts: &[Layout],
     options: &Options,
-) -> Result<Vec<ColumnReading>> {
+) -> Result<Vec<ColumnFormat>> {
     let is_text = |name: &String| options.all_text || options.text_columns.contains(name);
-    let start = |name| Evidence::new(options, is_text(name));
+    let start = |name| TypeCandidates::new(options, is_text(name));
     let mut columns: Vec<_> = first.names.iter().map(start).collect();
     for (file, layout) in layouts.iter().enumerate() {
         let mut records = Records::open(layout)?;
         while records.advance()? {
             let offset = records.offset();
             for (column, cell) in columns.iter_mut().zip(records.cells()) {
-                column.see(cell, Place { file, offset }, options.nulls.as_deref());
+                column.observe(cell, Position { file, offset }, options.nulls.as_deref());
             }
         }
     }
 
-    let judge = Judge {
+    let inference = Inference {
         first,
         layouts,
         options,
-        file_mark: agreed(columns.iter().filter_map(proven_mark)),
-        file_order: agreed(columns.iter().filter_map(proven_order)),
+        file_mark: unanimous(columns.iter().filter_map(proven_mark)),
+        file_order: unanimous(columns.iter().filter_map(proven_order)),
     };
-    let reading = |(name, column): (&String, &Evidence)| {
-        let column_type = judge.column_type(name, column)?;
+    let format = |(name, column): (&String, &TypeCandidates)| {
+        let column_type = inference.column_type(name, column)?;
         let nulls = match &options.nulls {
             Some(nulls) => nulls.clone(),
             None if is_text(name) => Vec::new(),
-            None => judge.nulls(name, column, column_type),
+            None => inference.nulls(name, column, column_type),
         };
-        Ok(ColumnReading { column_type, nulls })
+        Ok(ColumnFormat { column_type, nulls })
     };
-    first.names.iter().zip(&columns).map(reading).collect()
+    first.names.iter().zip(&columns).map(format).collect()
 }
 
-fn proven_mark(column: &Evidence) -> Option<DecimalMark> {
+fn proven_mark(column: &TypeCandidates) -> Option<DecimalMark> {
     match column.numbers {
         [Some(numbers), None] if numbers.has_fraction => Some(DecimalMark::Point),
         [None, Some(numbers)] if numbers.has_fraction => Some(DecimalMark::Comma),
@@ -58,20 +58,20 @@ fn proven_mark(column: &Evidence) -> Option<DecimalMark> {
     }
 }
 
-fn proven_order(column: &Evidence) -> Option<DateOrder> {
-    match column.moments {
+fn proven_order(column: &TypeCandidates) -> Option<DateOrder> {
+    match column.dates {
         [Some(_), None] => Some(DateOrder::DayFirst),
         [None, Some(_)] => Some(DateOrder::MonthFirst),
         _ => None,
     }
 }
 
-/// The value that all of `values` have.
-fn agreed<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
+/// The common value, if all of `values` are equal.
+fn unanimous<T: PartialEq>(mut values: impl Iterator<Item = T>) -> Option<T> {
     (values.next()).filter(|first| values.all(|other| other == *first))
 }
 
-struct Judge<'a> {
+struct Inference<'a> {
     first: &'a Layout,
     layouts: &'a [Layout],
     options: &'a Options,
@@ -79,11 +79,11 @@ struct Judge<'a> {
     file_order: Option<DateOrder>,
 }
 
-impl Judge<'_> {
-    fn column_type(&self, name: &str, column: &Evidence) -> Result<ColumnType> {
-        if let Some(seen) = column.surprising_text() {
-            let file = &self.layout_of(seen).file;
-            let (line, text) = (file.line_at(seen.place.offset)?, &seen.text);
+impl Inference<'_> {
+    fn column_type(&self, name: &str, column: &TypeCandidates) -> Result<ColumnType> {
+        if let Some(example) = column.surprising_text() {
+            let file = &self.layout_of(example).file;
+            let (line, text) = (file.line_at(example.position.offset)?, &example.text);
             file.note(format_args!(
                 "column {name:?} is text, because line {line} has {text:?}"
             ));
@@ -99,16 +99,16 @@ impl Judge<'_> {
         }
     }
 
-    fn number_type(&self, name: &str, column: &Evidence) -> Result<ColumnType> {
+    fn number_type(&self, name: &str, column: &TypeCandidates) -> Result<ColumnType> {
         let mark = match (column.numbers, &column.ambiguous) {
             ([None, _], _) => DecimalMark::Comma,
-            ([_, Some(_)], Some(seen)) => self.likely_mark(name, seen)?,
+            ([_, Some(_)], Some(example)) => self.likely_mark(name, example)?,
             _ => DecimalMark::Point,
         };
         let has_fraction = column.numbers[mark as usize].is_some_and(|n| n.has_fraction);
         let is_expected = self.options.decimal.is_some() || self.first.dialect.delimiter == b';';
         if mark == DecimalMark::Comma && !is_expected {
-            // Outside a European file, `192.168.100.200` is no number.
+            // Outside a European file, `192.168.100.200` is not a number.
             if !has_fraction && self.file_mark != Some(mark) {
                 return Ok(ColumnType::Text);
             }
@@ -123,63 +123,63 @@ impl Judge<'_> {
         })
     }
 
-    fn likely_mark(&self, name: &str, seen: &Sighting) -> Result<DecimalMark> {
-        let layout = self.layout_of(seen);
+    fn likely_mark(&self, name: &str, example: &Example) -> Result<DecimalMark> {
+        let layout = self.layout_of(example);
         match (
             self.file_mark,
             layout.dialect.delimiter,
-            seen.text.contains(','),
+            example.text.contains(','),
         ) {
             (Some(mark), ..) => Ok(mark),
             (None, b';', true) => Ok(DecimalMark::Comma),
             (None, delimiter, false) if delimiter != b';' => Ok(DecimalMark::Point),
             _ => Err(self.ambiguous(
                 name,
-                seen,
+                example,
                 "has either a decimal mark or a thousands separator",
                 ["decimal => '.'", "decimal => ','"],
             )),
         }
     }
 
-    fn date_type(&self, name: &str, column: &Evidence) -> Result<ColumnType> {
-        let order = match (column.moments, &column.ambiguous) {
+    fn date_type(&self, name: &str, column: &TypeCandidates) -> Result<ColumnType> {
+        let order = match (column.dates, &column.ambiguous) {
             ([None, _], _) => DateOrder::MonthFirst,
-            ([_, Some(_)], Some(seen)) => self.likely_order(name, seen)?,
+            ([_, Some(_)], Some(example)) => self.likely_order(name, example)?,
             _ => DateOrder::DayFirst,
         };
-        let moments = column.moments[order as usize].unwrap_or_default();
-        if moments.has_short_year {
+        let dates = column.dates[order as usize].unwrap_or_default();
+        if dates.has_short_year {
             self.first.file.note(format_args!(
                 "column {name:?} is read as dates whose two-digit years come last and lie in 1969 \
                  to 2068 (read_csv's option: text_columns)"
             ));
         }
-        Ok(match moments.has_time {
+        Ok(match dates.has_time {
             false => ColumnType::Date(order),
             true => ColumnType::Timestamp {
                 order,
-                in_nanoseconds: moments.has_nanoseconds,
-                has_zone: moments.has_zone,
+                in_nanoseconds: dates.has_nanoseconds,
+                has_zone: dates.has_zone,
             },
         })
     }
 
-    fn likely_order(&self, name: &str, seen: &Sighting) -> Result<DateOrder> {
-        let is_dotted = seen.text.chars().find(|c| !c.is_ascii_digit()) == Some('.');
+    fn likely_order(&self, name: &str, example: &Example) -> Result<DateOrder> {
+        let is_dotted = example.text.chars().find(|c| !c.is_ascii_digit()) == Some('.');
         // No country writes the month first with points.
         let order = is_dotted.then_some(DateOrder::DayFirst).or(self.file_order);
         order.ok_or_else(|| {
             self.ambiguous(
                 name,
-                seen,
+                example,
                 "is an ambiguous date: either the day or the month comes first",
                 ["date_order => 'dmy'", "date_order => 'mdy'"],
             )
         })
     }
 
-    fn nulls(&self, name: &str, column: &Evidence, column_type: ColumnType) -> Vec<String> {
+    fn nulls(&self, name: &str, column: &TypeCandidates, column_type: ColumnType) -> Vec<String> {
         let mut words = column.null_words.clone();
         if let ColumnType::Text = column_type {
             let note = |guess: String| {
@@ -206,17 +206,19 @@ impl Judge<'_> {
     fn ambiguous(
         &self,
         name: &str,
-        seen: &Sighting,
+        example: &Example,
         cause: &str,
         [one, other]: [&str; 2],
     ) -> DataFusionError {
-        let (file, text) = (&self.layout_of(seen).file, &seen.text);
+        let (file, text) = (&self.layout_of(example).file, &example.text);
         let one = file.with_option(one);
         let message = format!("{text:?} in column {name:?} {cause}; use {one} or {other}");
-        file.error_at(seen.place.offset, message)
+        file.error_at(example.position.offset, message)
     }
 
-    fn layout_of(&self, seen: &Sighting) -> &Layout {
-        self.layouts.get(seen.place.file).unwrap_or(self.first)
+    fn layout_of(&self, example: &Example) -> &Layout {
+        self.layouts
+            .get(example.position.file)
+            .unwrap_or(self.first)
     }
 }
