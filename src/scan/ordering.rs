@@ -55,7 +55,7 @@ fn is_sorted(plan: &ScanPlan, output: usize, options: SortOptions) -> bool {
         .map(|fragment| plan.stats(column, fragment.position));
     files.all(|stats| stats.is_some_and(|stats| stats.sortedness.satisfies(options)))
         && files_follow(plan, column, options, false)
-            .and_then(|all| all.extremes)
+            .and_then(|all| all.min_max)
             .is_some_and(|found| found.min != found.max)
 }
 
@@ -127,7 +127,7 @@ fn files_follow(
             } else {
                 (&before, next)
             };
-            let (low, high) = (&low.extremes.as_ref()?.max, &high.extremes.as_ref()?.min);
+            let (low, high) = (&low.min_max.as_ref()?.max, &high.min_max.as_ref()?.min);
             if low > high || (strictly && low == high) {
                 return None;
             }

@@ -88,7 +88,7 @@ pub(super) fn of(plan: &ScanPlan, is_never_cast: bool) -> Statistics {
 
 /// The least and greatest value, and whether `min` and `max` would return just these.
 fn bounds(summary: &Zone, data_type: &DataType) -> Option<(ScalarValue, ScalarValue, bool)> {
-    let extremes = summary.extremes.as_ref()?;
+    let extremes = summary.min_max.as_ref()?;
     let (min, max) = (
         extremes.min.to_scalar(data_type)?,
         extremes.max.to_scalar(data_type)?,
@@ -113,7 +113,7 @@ fn bounds(summary: &Zone, data_type: &DataType) -> Option<(ScalarValue, ScalarVa
 /// Whether every cast of these values keeps their order.
 fn survives_casts(summary: &Zone, data_type: &DataType) -> bool {
     summary
-        .extremes
+        .min_max
         .as_ref()
         .is_some_and(|found| match data_type {
             DataType::Boolean => true,

@@ -76,7 +76,7 @@ impl ScanTask {
             .filter_map(|(index, column)| {
                 let extremes = plan
                     .summary(index, std::slice::from_ref(fragment))?
-                    .extremes?;
+                    .min_max?;
                 let value = |bound: &crate::stats::Bound| bound.to_scalar(column.field.data_type());
                 Some((
                     column.field.name().clone(),

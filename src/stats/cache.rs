@@ -17,16 +17,16 @@ use super::store::{self, PackReader, ReadError};
 use crate::table::{ColumnLocation, FragmentSize, StoredColumn};
 
 /// How often to list again when a pack was merged away between listing and reading.
-const LISTINGS: usize = 3;
+const MAX_LISTINGS: usize = 3;
 
 /// One column's statistics in each fragment, in the manifest's order.
 pub(crate) type FragmentStats = Arc<[Option<Arc<ColumnStats>>]>;
 
 #[derive(Debug, Default)]
-pub(crate) struct StatsCache(Mutex<Loaded>);
+pub(crate) struct StatsCache(Mutex<CacheState>);
 
 #[derive(Debug, Default)]
-struct Loaded {
+struct CacheState {
     /// By column index and file name.
     columns: HashMap<u32, HashMap<String, Vec<Arc<ColumnStats>>>>,
     /// `None` for a pack that cannot be read.
@@ -42,28 +42,28 @@ impl StatsCache {
         sizes: &[FragmentSize],
         columns: &[StoredColumn],
     ) -> Vec<FragmentStats> {
-        let mut loaded = self.0.lock().await;
-        let (found, lacking) = loaded.look_up(dataset, sizes, columns);
-        if lacking.is_empty() {
+        let mut state = self.0.lock().await;
+        let (found, missing) = state.look_up(dataset, sizes, columns);
+        if missing.is_empty() {
             return found;
         }
-        let lacking: Vec<_> = lacking.into_iter().collect();
-        if let Err(error) = loaded.read_packs(dataset, &lacking).await {
+        let missing: Vec<_> = missing.into_iter().collect();
+        if let Err(error) = state.read_packs(dataset, &missing).await {
             log::warn!("scanning without statistics: {error}");
         }
-        loaded.look_up(dataset, sizes, columns).0
+        state.look_up(dataset, sizes, columns).0
     }
 }
 
-impl Loaded {
-    /// What is in memory, and the column indexes that some file has nothing stored for.
+impl CacheState {
+    /// Returns the cached entries, and the column indexes for which some file has no stored entry.
     fn look_up(
         &mut self,
         dataset: &Dataset,
         sizes: &[FragmentSize],
         columns: &[StoredColumn],
     ) -> (Vec<FragmentStats>, BTreeSet<u32>) {
-        let mut lacking = BTreeSet::new();
+        let mut missing = BTreeSet::new();
         let mut found = Vec::new();
         for column in columns {
             // A scan sees JSON as text, but its stored statistics have no bounds.
@@ -73,7 +73,7 @@ impl Loaded {
                 ColumnLocation::File { file, slot } => {
                     let stats = self.entry(file, slot, size.rows, column);
                     if !stats.is_stored {
-                        lacking.insert(slot);
+                        missing.insert(slot);
                     }
                     (stats.is_stored || can_learn).then_some(stats)
                 }
@@ -82,7 +82,7 @@ impl Loaded {
             });
             found.push(stats.collect());
         }
-        (found, lacking)
+        (found, missing)
     }
 
     fn entry(
@@ -115,7 +115,7 @@ impl Loaded {
         slots: &[u32],
     ) -> datafusion::error::Result<()> {
         let (store, root) = store::folder_of(dataset).await?;
-        for _ in 0..LISTINGS {
+        for _ in 0..MAX_LISTINGS {
             let listed = store::list(&store, &root).await?;
             // Taken out while in use: if this future is dropped, the packs are read afresh.
             let mut known = std::mem::take(&mut self.packs);
@@ -126,7 +126,7 @@ impl Loaded {
                     reader => reads.push(read_pack(&store, meta, reader.flatten(), slots)),
                 }
             }
-            let mut missed = false;
+            let mut was_merged_away = false;
             for (path, read) in join_all(reads).await {
                 match read {
                     Ok((reader, columns)) => {
@@ -135,12 +135,12 @@ impl Loaded {
                     }
                     Err(ReadError::Unreadable) => drop(self.packs.insert(path, None)),
                     Err(ReadError::Store(lance_object_store::Error::NotFound { .. })) => {
-                        missed = true
+                        was_merged_away = true
                     }
                     Err(ReadError::Store(error)) => log::warn!("could not read {path}: {error}"),
                 }
             }
-            if !missed {
+            if !was_merged_away {
                 break;
             }
         }
@@ -152,7 +152,7 @@ impl Loaded {
             let by_name = self.columns.entry(slot).or_default();
             let known = by_name.entry(stats.file.name.clone()).or_default();
             known.retain(|old| old.file != stats.file || old.logical_type != stats.logical_type);
-            // Ahead of anything learned.
+            // First, so that a lookup prefers it to an entry that scans filled in.
             known.insert(0, Arc::new(stats));
         }
     }

@@ -25,7 +25,7 @@ pub(crate) struct FileStats {
     pub(super) columns: BTreeMap<u32, ColumnStats>,
 }
 
-/// Is shown every physical row of one data file, in order.
+/// Collects the statistics of one data file. Every physical row must be pushed, in order.
 #[derive(Debug)]
 pub(crate) struct StatsCollector {
     leaves: Vec<Leaf>,
@@ -64,7 +64,7 @@ impl StatsCollector {
     }
 
     /// Also records this order of top-level columns, if the rows turn out to be in it. The order
-    /// of each single column is found without asking.
+    /// of each single column is always recorded.
     pub(crate) fn with_order(mut self, order: Vec<(usize, SortOptions)>) -> Self {
         self.key_order = (order.len() > 1).then(|| KeyOrder::new(order));
         self
@@ -178,17 +178,13 @@ impl Leaf {
     fn survives_legacy_file(&self) -> bool {
         let empty = Bound::Bytes(Box::default());
         self.zones.iter().all(|zone| {
-            zone.nulls == 0
-                && zone
-                    .extremes
-                    .as_ref()
-                    .is_none_or(|found| found.min != empty)
+            zone.nulls == 0 && zone.min_max.as_ref().is_none_or(|found| found.min != empty)
         })
     }
 
     fn forget_values(&mut self) {
         for zone in &mut self.zones {
-            zone.extremes = None;
+            zone.min_max = None;
         }
         self.order.sortedness = Sortedness::default();
         self.bucket = None;

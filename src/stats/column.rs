@@ -59,7 +59,7 @@ pub(crate) struct ColumnStats {
 }
 
 impl ColumnStats {
-    /// Nothing is known yet.
+    /// An entry with no zone set, for scans to fill in.
     pub(super) fn blank(file: Arc<FileIdentity>, logical_type: String) -> Self {
         let zones = (0..file.rows.div_ceil(ZONE_ROWS)).map(|_| OnceLock::new());
         Self {
@@ -93,7 +93,7 @@ impl ColumnStats {
             Zone {
                 rows,
                 nulls: rows,
-                extremes: None,
+                min_max: None,
             }
         });
         let file = FileIdentity {
@@ -124,8 +124,8 @@ impl ColumnStats {
         Some(self.whole.get_or_init(|| whole))
     }
 
-    /// Keeps what `values`, the consecutive physical rows from `first_row`, tell of the zones that
-    /// they cover whole.
+    /// Fills in the zones that `values` cover completely. They are consecutive physical rows that
+    /// start at `first_row`.
     pub(crate) fn learn(&self, first_row: u32, values: &dyn Array) {
         for zone in first_row.div_ceil(ZONE_ROWS).. {
             let rows = zone_rows(zone, self.file.rows);

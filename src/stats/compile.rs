@@ -1,7 +1,7 @@
 //! Reduces a DataFusion filter to a [`Predicate`]. What it does not recognise becomes `Unknown`.
 //!
-//! DataFusion's own `PruningPredicate` cannot say that rows match whole, gives up on long IN lists
-//! and knows nothing of NaN or of hash buckets.
+//! DataFusion's own `PruningPredicate` cannot say that every row matches, gives up on long IN
+//! lists and knows nothing of NaN or of hash buckets.
 
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::sync::Arc;
@@ -25,7 +25,7 @@ impl Predicate {
         Compiler { schema }.condition(expr)
     }
 
-    /// All of `parts`. Ranges of one column become one range, which is estimated far better.
+    /// The conjunction of `parts`. Ranges of one column are intersected, for a better estimate.
     pub(crate) fn all(parts: impl IntoIterator<Item = Self>) -> Self {
         let mut all = Vec::new();
         let parts = parts.into_iter().flat_map(|part| match part {

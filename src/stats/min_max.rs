@@ -10,8 +10,8 @@ use datafusion::common::ScalarValue;
 
 use super::bound::{Bound, order_f16, order_f32, order_f64};
 
-/// Longer strings are kept as a shorter bound on the safe side.
-const LONGEST_BOUND: usize = 64;
+/// Longer strings are truncated: the minimum is rounded down and the maximum up.
+const MAX_BOUND_BYTES: usize = 64;
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct MinMax {
@@ -30,20 +30,20 @@ impl MinMax {
                 let (any_false, any_true) = (array.false_count() > 0, array.true_count() > 0);
                 (any_false || any_true).then(|| ints((!any_false, any_true)))
             }
-            DataType::Float16 => keyed(array.as_primitive::<Float16Type>(), |v| {
+            DataType::Float16 => min_max_by_key(array.as_primitive::<Float16Type>(), |v| {
                 order_f16(v.to_bits().cast_signed())
             })
             .map(ints),
-            DataType::Float32 => keyed(array.as_primitive::<Float32Type>(), |v| {
+            DataType::Float32 => min_max_by_key(array.as_primitive::<Float32Type>(), |v| {
                 order_f32(v.to_bits().cast_signed())
             })
             .map(ints),
-            DataType::Float64 => keyed(array.as_primitive::<Float64Type>(), |v| {
+            DataType::Float64 => min_max_by_key(array.as_primitive::<Float64Type>(), |v| {
                 order_f64(v.to_bits().cast_signed())
             })
             .map(ints),
             DataType::Decimal256(..) => {
-                let (min, max) = keyed(array.as_primitive::<Decimal256Type>(), |v| v)?;
+                let (min, max) = min_max_by_key(array.as_primitive::<Decimal256Type>(), |v| v)?;
                 Some(exactly(Bound::of_i256(min), Bound::of_i256(max)))
             }
             DataType::Utf8 => text(array.as_string::<i32>()),
@@ -84,7 +84,7 @@ fn ints<K: Into<i128>>((min, max): (K, K)) -> MinMax {
     exactly(Bound::Int(min.into()), Bound::Int(max.into()))
 }
 
-fn keyed<T: ArrowPrimitiveType, K: Ord + Copy>(
+fn min_max_by_key<T: ArrowPrimitiveType, K: Ord + Copy>(
     array: &PrimitiveArray<T>,
     key: impl Fn(T::Native) -> K,
 ) -> Option<(K, K)> {
@@ -127,11 +127,11 @@ fn text<'a>(values: impl IntoIterator<Item = Option<&'a str>>) -> Option<MinMax>
 fn bytes<'a>(values: impl IntoIterator<Item = Option<&'a [u8]>>) -> Option<MinMax> {
     let mut values = values.into_iter().flatten();
     let first = values.next()?;
-    let (mut min, mut max) = ((head(first), first), (head(first), first));
-    // Equal heads settle a comparison of short values of one length.
+    let (mut min, mut max) = ((prefix_key(first), first), (prefix_key(first), first));
+    // Values of up to eight bytes are equal if their prefix keys and lengths are.
     let may_differ = |a: &[u8], b: &[u8]| a.len() > size_of::<u64>() || a.len() != b.len();
     for value in values {
-        let key = head(value);
+        let key = prefix_key(value);
         if key < min.0 || ((key == min.0) & may_differ(value, min.1) && value < min.1) {
             min = (key, value);
         }
@@ -141,21 +141,21 @@ fn bytes<'a>(values: impl IntoIterator<Item = Option<&'a [u8]>>) -> Option<MinMa
     }
     let (min, max) = (min.1, max.1);
     Some(MinMax {
-        min: Bound::Bytes(min[..min.len().min(LONGEST_BOUND)].into()),
+        min: Bound::Bytes(min[..min.len().min(MAX_BOUND_BYTES)].into()),
         max: match max.len() {
-            ..=LONGEST_BOUND => Bound::Bytes(max.into()),
-            _ => Bound::after_prefix(&max[..LONGEST_BOUND]),
+            ..=MAX_BOUND_BYTES => Bound::Bytes(max.into()),
+            _ => Bound::after_prefix(&max[..MAX_BOUND_BYTES]),
         },
-        exact: min.len().max(max.len()) <= LONGEST_BOUND,
+        exact: min.len().max(max.len()) <= MAX_BOUND_BYTES,
     })
 }
 
 /// The first eight bytes as a number, which decides most comparisons.
-fn head(value: &[u8]) -> u64 {
+fn prefix_key(value: &[u8]) -> u64 {
     match value.first_chunk() {
-        Some(head) => u64::from_be_bytes(*head),
+        Some(prefix) => u64::from_be_bytes(*prefix),
         None => (0..)
             .zip(value)
-            .fold(0, |head, (i, byte)| head | u64::from(*byte) << (56 - 8 * i)),
+            .fold(0, |key, (i, byte)| key | u64::from(*byte) << (56 - 8 * i)),
     }
 }

@@ -1,4 +1,4 @@
-//! Finds out, batch by batch, in which orders a file's rows are.
+//! Detects the sort orders of a file's rows, batch by batch.
 
 use std::cmp::Ordering;
 
@@ -7,8 +7,8 @@ use arrow::compute::kernels::cmp::{gt, lt};
 use arrow::compute::{SortOptions, concat, take};
 use datafusion::error::Result;
 
-/// An unsorted column shows it within a few rows, so these are tried first.
-const FIRST_LOOK: usize = 32;
+/// These first rows are compared first, which rules out most unsorted columns cheaply.
+const SAMPLE_ROWS: usize = 32;
 
 /// One column of a sort order, by its index in the data file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,7 +47,7 @@ impl Sortedness {
             && self.0 & (Self::NULLS_FIRST | Self::NULLS_LAST) != 0
     }
 
-    fn narrow(&mut self, array: &dyn Array) {
+    fn update(&mut self, array: &dyn Array) {
         let Some(pairs) = array.len().checked_sub(1).filter(|_| self.is_sorted()) else {
             return;
         };
@@ -72,7 +72,7 @@ impl Sortedness {
     }
 }
 
-/// Watches one column.
+/// Tracks the sortedness of one column across batches.
 #[derive(Debug)]
 pub(super) struct ColumnOrder {
     pub(super) sortedness: Sortedness,
@@ -90,15 +90,15 @@ impl ColumnOrder {
     /// `array` is not empty.
     pub(super) fn push(&mut self, array: &dyn Array) -> Result<()> {
         self.sortedness
-            .narrow(&array.slice(0, array.len().min(FIRST_LOOK)));
-        self.sortedness.narrow(array);
+            .update(&array.slice(0, array.len().min(SAMPLE_ROWS)));
+        self.sortedness.update(array);
         if !self.sortedness.is_sorted() {
             self.last_row = None;
             return Ok(());
         }
         if let Some(last) = self.last_row.replace(copy_of_row(array, array.len() - 1)?) {
             self.sortedness
-                .narrow(&concat(&[&last, &copy_of_row(array, 0)?])?);
+                .update(&concat(&[&last, &copy_of_row(array, 0)?])?);
         }
         Ok(())
     }

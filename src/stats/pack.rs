@@ -268,12 +268,12 @@ fn column_entry(file: u32, stats: &ColumnStats) -> ColumnEntry {
         .iter()
         .filter_map(|zone| zone.get())
         .map(|zone| {
-            let extremes = zone.extremes.as_ref();
+            let min_max = zone.min_max.as_ref();
             ZoneEntry {
                 nulls: zone.nulls,
-                min: extremes.map_or_else(Vec::new, |found| bound_bytes(&found.min)),
-                max: extremes.map_or_else(Vec::new, |found| bound_bytes(&found.max)),
-                shortened: extremes.is_some_and(|found| !found.exact),
+                min: min_max.map_or_else(Vec::new, |found| bound_bytes(&found.min)),
+                max: min_max.map_or_else(Vec::new, |found| bound_bytes(&found.max)),
+                shortened: min_max.is_some_and(|found| !found.exact),
             }
         });
     let leads = stats.leads.iter().map(|key| SortKeyEntry {
@@ -319,7 +319,7 @@ fn read_column(entry: ColumnEntry, files: &[Arc<FileIdentity>]) -> Option<Column
 }
 
 fn read_zone(entry: &ZoneEntry, rows: u64) -> Option<Zone> {
-    let extremes = if entry.min.is_empty() {
+    let min_max = if entry.min.is_empty() {
         None
     } else {
         let (min, max) = (read_bound(&entry.min)?, read_bound(&entry.max)?);
@@ -332,7 +332,7 @@ fn read_zone(entry: &ZoneEntry, rows: u64) -> Option<Zone> {
     (entry.nulls <= rows).then_some(Zone {
         rows,
         nulls: entry.nulls,
-        extremes,
+        min_max,
     })
 }
 
@@ -450,7 +450,7 @@ mod tests {
             };
             for zone in columns.iter().map(|column| column.whole().unwrap()) {
                 assert!(zone.rows == 3 && zone.nulls <= 3);
-                assert!(zone.extremes.iter().all(|found| found.min <= found.max));
+                assert!(zone.min_max.iter().all(|found| found.min <= found.max));
             }
         }
         assert!(refused > 0);

@@ -1,7 +1,7 @@
-//! Decides from statistics what a filter can say of a run of rows.
+//! Evaluates a filter on the statistics of a run of rows.
 //!
 //! The answer is the set of results (true, false, NULL) that the rows may give. Without true the
-//! run is skipped; with true alone it matches whole. Each step may add results and never drops one.
+//! run is skipped; with true alone every row matches. The set may be too large, never too small.
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Bound::{Excluded, Included, Unbounded};
@@ -22,7 +22,7 @@ const DEFAULT_SELECTIVITY: f64 = 0.2;
 /// The same for one value of a column whose distinct values cannot be counted from its bounds.
 const VALUE_SELECTIVITY: f64 = 0.1;
 
-/// What is known of one column over the rows in question.
+/// One column's statistics for the rows that a predicate is evaluated on.
 #[derive(Clone, Copy)]
 pub(crate) struct Facts<'a> {
     pub(crate) zone: &'a Zone,
@@ -176,15 +176,15 @@ impl Operand {
         if !zone.has_values() {
             return Some(Outcomes::only(None));
         }
-        let extremes = zone.extremes.as_ref()?;
+        let min_max = zone.min_max.as_ref()?;
         let (some, all) = if self.casts.is_empty() {
-            let (some, all) = set.covers(&extremes.min, &extremes.max);
+            let (some, all) = set.covers(&min_max.min, &min_max.max);
             (
                 some && bucket.is_none_or(|bucket| set.may_be_in(bucket)),
                 all,
             )
         } else {
-            set.covers(&self.cast(&extremes.min)?, &self.cast(&extremes.max)?)
+            set.covers(&self.cast(&min_max.min)?, &self.cast(&min_max.max)?)
         };
         Some(Outcomes {
             may_be_true: some,
@@ -207,15 +207,15 @@ impl Operand {
     }
 
     fn share(&self, set: &ValueSet, zone: &Zone) -> Option<f64> {
-        let extremes = zone.extremes.as_ref()?;
+        let min_max = zone.min_max.as_ref()?;
         let compared = self.casts.last().unwrap_or(&self.column_type);
         let position = |bound: &Bound| match bound {
             Bound::Int(_) if compared.is_floating() => as_float(&bound.to_scalar(compared)?),
             Bound::Int(value) => Some(*value as f64),
             Bound::Bytes(_) | Bound::Top => None,
         };
-        let min = position(&self.cast(&extremes.min)?)?;
-        let max = position(&self.cast(&extremes.max)?)?;
+        let min = position(&self.cast(&min_max.min)?)?;
+        let max = position(&self.cast(&min_max.max)?)?;
         let step = if compared.is_floating() { 0.0 } else { 1.0 };
         let span = max - min + step;
         let share = match set {

@@ -24,10 +24,10 @@ use crate::error::At;
 const FOLDER: &str = "_stats";
 const EXTENSION: &str = "pack";
 /// Packs below this size are always merged.
-const SMALL_PACK: u64 = 16 << 10;
+const SMALL_PACK_BYTES: u64 = 16 << 10;
 /// A pack is left alone if it is this many times the size of all smaller ones together.
-const GROWTH: u64 = 4;
-/// A reader's first request, which is all that most packs need.
+const GROWTH_FACTOR: u64 = 4;
+/// The size of a reader's first request. Most packs are smaller.
 const HEAD_BYTES: u64 = 256 << 10;
 
 /// Stores the statistics of data files of the dataset at `root`. They need not be committed yet.
@@ -39,7 +39,7 @@ pub(crate) async fn record(store: &ObjectStore, root: &Path, files: Vec<FileStat
     packs.sort_by_key(|pack| pack.size);
     let mut total = pack::encode(&files).len() as u64;
     let small = packs.iter().take_while(|pack| {
-        let is_small = pack.size <= SMALL_PACK.max(total * GROWTH);
+        let is_small = pack.size <= SMALL_PACK_BYTES.max(total * GROWTH_FACTOR);
         total += pack.size;
         is_small
     });
@@ -130,7 +130,7 @@ impl Merge {
             put.map_err(lance::Error::from).at(&path)?;
         }
         for input in &self.inputs {
-            // One that stays behind only repeats entries, and the next merge takes it.
+            // A pack that stays only duplicates entries, and the next merge removes it.
             if let Err(error) = store.inner.delete(input).await {
                 log::debug!("could not remove {input}: {error}");
             }
@@ -186,7 +186,7 @@ impl PackReader {
             .iter()
             .filter_map(|slot| self.directory.columns.get_key_value(slot));
         let sections: Vec<_> = sections.map(|(slot, section)| (*slot, *section)).collect();
-        // Neighbours share a request.
+        // Sections that lie close together are fetched in one request.
         let runs =
             sections.chunk_by(|a, b| b.1.range().start.wrapping_sub(a.1.range().end) <= HEAD_BYTES);
         let mut reads = Vec::new();

@@ -1,4 +1,4 @@
-//! What is known about a run of rows in one column.
+//! The row count, NULL count, minimum and maximum of a run of rows in one column.
 
 use std::ops::Range;
 
@@ -25,7 +25,7 @@ pub(crate) struct Zone {
     pub(crate) rows: u64,
     pub(crate) nulls: u64,
     /// `None` if every row is NULL, or the type has no order.
-    pub(crate) extremes: Option<MinMax>,
+    pub(crate) min_max: Option<MinMax>,
 }
 
 impl Zone {
@@ -33,7 +33,7 @@ impl Zone {
         Self {
             rows: array.len() as u64,
             nulls: array.logical_null_count() as u64,
-            extremes: MinMax::of(array),
+            min_max: MinMax::of(array),
         }
     }
 
@@ -43,18 +43,18 @@ impl Zone {
 
     pub(crate) fn include(&mut self, other: &Self) {
         if !self.has_values() {
-            self.extremes.clone_from(&other.extremes);
+            self.min_max.clone_from(&other.min_max);
         } else if other.has_values() {
-            match (&mut self.extremes, &other.extremes) {
+            match (&mut self.min_max, &other.min_max) {
                 (Some(own), Some(other)) => own.include(other),
-                _ => self.extremes = None,
+                _ => self.min_max = None,
             }
         }
         self.rows += other.rows;
         self.nulls += other.nulls;
     }
 
-    /// All of `zones` as one, unless one of them is unknown.
+    /// Merges `zones` into one. `None` if any of them is unknown.
     pub(crate) fn union<'a>(zones: impl IntoIterator<Item = Option<&'a Self>>) -> Option<Self> {
         zones
             .into_iter()

@@ -1,7 +1,7 @@
 //! Splits a mini-block chunk into its buffers and decompresses them.
 //!
 //! Values that are stored plainly, bit-packed, as runs or with FSST are left in place so that single
-//! ones can be picked out. Every other compression is Lance's to undo.
+//! ones can be picked out. Lance decompresses everything else.
 
 use arrow::array::BooleanBufferBuilder;
 use arrow::buffer::{BooleanBuffer, Buffer, ScalarBuffer};

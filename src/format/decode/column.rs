@@ -84,7 +84,7 @@ impl PageReader {
         for (position, _, rows) in self.touched(rows) {
             self.page(position)?.add_ranges(&rows, &mut ranges);
         }
-        self.file.fetch(ranges, self.file.usual_gap()).await
+        self.file.fetch(ranges, self.file.coalesce_gap()).await
     }
 
     pub(super) fn stored_bytes(&self) -> u64 {
@@ -105,7 +105,7 @@ impl PageReader {
     pub(super) fn decode(&self, rows: &Rows, fetched: &Fetched) -> Result<Vec<Decoded>> {
         let decode = |(position, _, rows)| {
             let page = self.page(position)?;
-            self.guarded(|| page.decode(&rows, fetched))
+            self.catch_panics(|| page.decode(&rows, fetched))
         };
         self.touched(rows).map(decode).collect()
     }
@@ -147,15 +147,15 @@ impl PageReader {
         }
         let index = self
             .file
-            .fetch(Page::index_ranges(spec), self.file.usual_gap())
+            .fetch(Page::index_ranges(spec), self.file.coalesce_gap())
             .await?;
-        let page = Arc::new(self.guarded(|| Page::new(spec, &index, &self.data_type))?);
+        let page = Arc::new(self.catch_panics(|| Page::new(spec, &index, &self.data_type))?);
         cache.pages.insert(key, Arc::clone(&page));
         Ok(page)
     }
 
-    /// Lance's decompressors panic on some damaged input.
-    fn guarded<T>(&self, decode: impl FnOnce() -> Result<T, Damage>) -> Result<T> {
+    /// Lance 14's decompressors panic on some damaged input.
+    fn catch_panics<T>(&self, decode: impl FnOnce() -> Result<T, Damage>) -> Result<T> {
         catch_unwind(AssertUnwindSafe(decode))
             .unwrap_or_else(|_| Err(damage("a page does not decompress")))
             .map_err(|why| self.file.damaged(why))

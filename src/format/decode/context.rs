@@ -19,7 +19,7 @@ use crate::table::{StoredColumn, SystemColumn};
 
 const CACHED_LAYOUT_BYTES: u64 = 128 << 20;
 const CACHED_PAGE_BYTES: u64 = 256 << 20;
-const MAX_REQUESTS_AT_ONCE: usize = 64;
+const MAX_CONCURRENT_REQUESTS: usize = 64;
 
 /// A column to read, and the field that it becomes.
 #[derive(Debug, Clone)]
@@ -43,7 +43,7 @@ impl ReadColumn {
     }
 }
 
-/// A column of a data file, which never changes.
+/// Identifies a column of a data file. Data files never change, so entries are never invalidated.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) struct ColumnKey {
     pub(super) file: Arc<str>,
@@ -105,7 +105,7 @@ impl ReadContext {
             columns,
             cache,
             bytes_read,
-            requests: Arc::new(Semaphore::new(MAX_REQUESTS_AT_ONCE)),
+            requests: Arc::new(Semaphore::new(MAX_CONCURRENT_REQUESTS)),
             reservation,
             io_buffer_size: io_buffer_size as u64,
             scheduler: OnceLock::new(),
@@ -121,7 +121,7 @@ impl ReadContext {
         reservation
     }
 
-    /// The one scheduler of all of Lance's readers.
+    /// The I/O scheduler that all Lance readers of this partition share.
     pub(super) fn scheduler(&self, store: Arc<ObjectStore>) -> Arc<ScanScheduler> {
         let config = || SchedulerConfig::new(self.io_buffer_size);
         Arc::clone(

@@ -65,7 +65,7 @@ impl LanceReader {
             .collect();
         let name = format!("{folder}/{}", files.join(" or "));
         let opened = FileFragment::new(Arc::clone(dataset), fragment.clone());
-        let reader = guarded(&name, opened.open(&projection, config).boxed()).await?;
+        let reader = catch_panics(&name, opened.open(&projection, config).boxed()).await?;
         Ok(Self {
             reader,
             columns: columns.to_vec(),
@@ -76,7 +76,7 @@ impl LanceReader {
 
     /// One array for each of the reader's columns.
     pub(super) async fn read(&self, context: &ReadContext, rows: &Rows) -> Result<Vec<ArrayRef>> {
-        let batches = guarded(&self.name, self.batches(rows).boxed()).await?;
+        let batches = catch_panics(&self.name, self.batches(rows).boxed()).await?;
         context.count_scheduler_bytes();
         let batch = match &batches[..] {
             [first, ..]
@@ -157,7 +157,7 @@ pub(super) async fn read_blobs(
             .with_row_addresses(addresses);
         blobs.preserve_order(true).execute().await
     };
-    let blobs = guarded(context.dataset.uri(), read.boxed()).await?;
+    let blobs = catch_panics(context.dataset.uri(), read.boxed()).await?;
     let array: LargeBinaryArray = blobs.iter().map(|blob| blob.data.as_deref()).collect();
     context.bytes_read.add(array.values().len());
     Ok(Arc::new(array))
@@ -171,8 +171,8 @@ pub(super) fn row_addresses<'a>(
     rows.iter().map(move |row| first | u64::from(row))
 }
 
-/// Lance's reader panics on some damaged files.
-async fn guarded<T>(
+/// Lance 14's `FragmentReader` panics on some damaged files.
+async fn catch_panics<T>(
     name: &str,
     read: futures::future::BoxFuture<'_, lance::Result<T>>,
 ) -> Result<T> {

@@ -103,7 +103,7 @@ impl FileReader {
         Ok(())
     }
 
-    pub(super) fn usual_gap(&self) -> u64 {
+    pub(super) fn coalesce_gap(&self) -> u64 {
         self.block_size * BLOCKS_BETWEEN_REQUESTS
     }
 
@@ -143,7 +143,7 @@ impl FileReader {
         if let Some(bytes) = self.read_cached(range.start, len) {
             return Ok(bytes);
         }
-        let _turn = self.requests.acquire().await;
+        let _permit = self.requests.acquire().await;
         let read = self
             .reader
             .get_range(range.start as usize..range.end as usize)
@@ -155,7 +155,7 @@ impl FileReader {
         Ok(bytes.into())
     }
 
-    /// Reads on this thread if the operating system has the bytes in memory. That spares two
+    /// Reads on this thread if the operating system has the bytes in memory. That saves two
     /// thread switches and leaves the bytes in this core's cache, and it never waits for a disk.
     #[cfg(target_os = "linux")]
     fn read_cached(&self, offset: u64, len: usize) -> Option<Buffer> {

@@ -25,8 +25,8 @@ use crate::table::{ColumnLocation, StoredColumn, SystemColumn};
 
 /// Blobs lie outside their column's pages, so their size is a guess.
 const BLOB_BYTES: usize = 256 << 10;
-/// What a value takes in memory however well it is compressed: a view, or an offset.
-const LEAST_VALUE_BYTES: usize = 16;
+/// A decoded value takes at least a view or an offset, however well it was compressed.
+const MIN_VALUE_BYTES: usize = 16;
 
 pub(crate) struct FragmentReader {
     context: Arc<ReadContext>,
@@ -94,33 +94,36 @@ impl FragmentReader {
             .sum()
     }
 
-    /// Fetches `rows` of those `columns` that `held` lacks. `rows` is not empty.
+    /// Fetches `rows` of those `columns` that `buffers` lacks. `rows` is not empty.
     pub(crate) async fn fetch(
         &self,
         columns: &[usize],
         rows: &Rows,
-        held: &mut FetchedBuffers,
+        buffers: &mut FetchedBuffers,
     ) -> Result<()> {
         self.width(columns).await?;
         let (mut reads, mut through_lance) = (Vec::new(), Vec::new());
-        for &column in columns.iter().filter(|column| !held.0.contains_key(column)) {
+        for &column in columns
+            .iter()
+            .filter(|column| !buffers.0.contains_key(column))
+        {
             match self.column(column)?.source {
-                Source::Pages(_) | Source::Blobs => reads.push(self.fetch_alone(column, rows)),
+                Source::Pages(_) | Source::Blobs => reads.push(self.fetch_column(column, rows)),
                 Source::Lance => through_lance.push(column),
                 Source::Nulls | Source::Addresses => {}
             }
         }
-        let (alone, together) = try_join(
+        let (direct, from_lance) = try_join(
             try_join_all(reads),
-            self.fetch_together(through_lance, rows),
+            self.fetch_through_lance(through_lance, rows),
         )
         .await?;
-        for (column, content) in alone.into_iter().chain(together) {
+        for (column, content) in direct.into_iter().chain(from_lance) {
             let reservation = self.context.reserve(match &content {
                 Content::Bytes(fetched) => fetched.memory_size(),
                 Content::Array(_, array) => array.get_buffer_memory_size(),
             });
-            held.0.insert(column, Arc::new((content, reservation)));
+            buffers.0.insert(column, Arc::new((content, reservation)));
         }
         Ok(())
     }
@@ -130,11 +133,11 @@ impl FragmentReader {
         &self,
         column: usize,
         rows: &Rows,
-        held: &FetchedBuffers,
+        buffers: &FetchedBuffers,
     ) -> Result<Vec<Decoded>> {
         let array = match (
             &self.column(column)?.source,
-            held.0.get(&column).map(|held| &held.0),
+            buffers.0.get(&column).map(|entry| &entry.0),
         ) {
             (Source::Pages(reader), Some(Content::Bytes(fetched))) => {
                 return reader.decode(rows, fetched);
@@ -154,9 +157,9 @@ impl FragmentReader {
         &self,
         column: usize,
         rows: &Rows,
-        held: &FetchedBuffers,
+        buffers: &FetchedBuffers,
     ) -> Result<ArrayRef> {
-        let pages = self.decode_pages(column, rows, held)?.into_iter();
+        let pages = self.decode_pages(column, rows, buffers)?.into_iter();
         match &pages.map(Decoded::into_array).collect::<Result<Vec<_>>>()?[..] {
             [] => Ok(new_empty_array(self.data_type(column))),
             [array] => Ok(Arc::clone(array)),
@@ -207,7 +210,7 @@ impl FragmentReader {
             .map_or_else(|| internal_err!("column {column} is not open"), Ok)
     }
 
-    async fn fetch_alone(&self, column: usize, rows: &Rows) -> Result<(usize, Content)> {
+    async fn fetch_column(&self, column: usize, rows: &Rows) -> Result<(usize, Content)> {
         let content = match (
             &self.column(column)?.source,
             self.context.columns[column].stored(),
@@ -224,7 +227,7 @@ impl FragmentReader {
         Ok((column, content))
     }
 
-    async fn fetch_together(
+    async fn fetch_through_lance(
         &self,
         columns: Vec<usize>,
         rows: &Rows,
@@ -292,7 +295,7 @@ impl FragmentReader {
             Some(width) => width,
             None if stored.field.is_blob() => BLOB_BYTES,
             None => {
-                LEAST_VALUE_BYTES
+                MIN_VALUE_BYTES
                     + (self.stored_bytes(stored).await? / u64::from(self.rows.max(1))) as usize
             }
         };

@@ -275,7 +275,7 @@ impl Chunks {
         self.bytes[chunk]..self.bytes[chunk + 1]
     }
 
-    /// Each chunk that has some of `picks`, with those.
+    /// The chunks that `picks` touch, each with the picks that fall in it.
     fn touched<'a>(&'a self, mut picks: Picks<'a>) -> impl Iterator<Item = (usize, Picks<'a>)> {
         let mut next = 0;
         std::iter::from_fn(move || {

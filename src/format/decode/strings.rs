@@ -60,7 +60,7 @@ impl StringSink {
             self.expand_from(first_byte, first_offset, symbols)?;
         }
         if is_first {
-            // Guessing the final size from the first chunk spares growing step by step.
+            // Estimating the final size from the first chunk avoids repeated reallocation.
             let chunks_left = self.offsets.capacity() / self.offsets.len();
             self.bytes
                 .reserve((self.bytes.len() * chunks_left).min(1 << 20) + WORD);
