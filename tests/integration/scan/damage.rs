@@ -1,5 +1,7 @@
 //! A damaged data file gives an error that names it. `FLIPS=100000` fuzzes for longer.
 
+use std::panic::catch_unwind;
+use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arrow::datatypes::DataType;
@@ -9,7 +11,7 @@ use rand::{Rng, SeedableRng};
 
 use super::*;
 
-fn name_of(path: &std::path::Path) -> &str {
+fn name_of(path: &Path) -> &str {
     path.file_name().unwrap().to_str().unwrap()
 }
 
@@ -50,19 +52,31 @@ async fn a_truncated_or_missing_file_is_named() {
     }
 }
 
-/// Lance files have no checksums, so damage may also read as other values.
+/// Whether a panic at `file` is this repository's, wherever its sources lie. Cargo names those by
+/// relative paths. Other tests run at the same time, so of the tests only this file counts.
+fn is_ours(file: &str) -> bool {
+    let (root, path) = (Path::new(env!("CARGO_MANIFEST_DIR")), Path::new(file));
+    let is_other_test = file != file!() && path.iter().any(|part| part == "tests");
+    path.is_relative() && root.join(path).is_file() && !is_other_test
+}
+
+/// Unless checksums are verified, damage may also read as other values.
 #[tokio::test]
 async fn damaged_bytes_cause_no_panic_in_our_code() {
     static OUR_PANICS: AtomicUsize = AtomicUsize::new(0);
     // The reader turns panics into errors, so they are counted where they begin.
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        let is_ours = panic
-            .location()
-            .is_some_and(|location| location.file().starts_with("src"));
-        OUR_PANICS.fetch_add(usize::from(is_ours), Ordering::Relaxed);
+        let counts = panic.location().is_some_and(|at| is_ours(at.file()));
+        OUR_PANICS.fetch_add(usize::from(counts), Ordering::Relaxed);
         report(panic);
     }));
+    // The count sees a panic of ours that is caught, and not a dependency's.
+    catch_unwind::<_, ()>(|| panic!("on purpose")).unwrap_err();
+    assert_eq!(OUR_PANICS.swap(0, Ordering::Relaxed), 1);
+    catch_unwind(|| arrow::buffer::Buffer::default().slice(1)).unwrap_err();
+    assert_eq!(OUR_PANICS.load(Ordering::Relaxed), 0);
+
     let flips: usize = std::env::var("FLIPS").map_or(600, |flips| flips.parse().unwrap());
     let mut errors = 0;
     for seed in 0..flips / 50 {
