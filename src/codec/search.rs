@@ -25,6 +25,8 @@ pub(super) struct SearchMessage {
     search: String,
     #[prost(message, required, tag = "3")]
     schema: protobuf::Schema,
+    #[prost(bool, tag = "4")]
+    verify_checksums: bool,
 }
 
 impl SearchMessage {
@@ -33,6 +35,7 @@ impl SearchMessage {
             source: Source::of(&node.dataset)?,
             search: serde_json::to_string(&node.search).map_err(damaged)?,
             schema: schema_to_wire(&node.schema())?,
+            verify_checksums: node.verify_checksums,
         })
     }
 
@@ -46,6 +49,7 @@ impl SearchMessage {
             source: self.source,
             search: serde_json::from_str(&self.search).map_err(damaged)?,
             schema: Arc::new(schema_from_wire(&self.schema)?),
+            verify_checksums: self.verify_checksums,
             versions: versions.clone(),
         };
         let equivalences = EquivalenceProperties::new(Arc::clone(&recipe.schema));
@@ -57,6 +61,7 @@ struct SearchRecipe {
     source: Source,
     search: Search,
     schema: SchemaRef,
+    verify_checksums: bool,
     versions: OpenVersions,
 }
 
@@ -81,7 +86,8 @@ impl Recipe for SearchRecipe {
                 .await?;
             self.search.check(dataset.schema())?;
             let (search, schema) = (self.search.clone(), Arc::clone(&self.schema));
-            let node = SearchExec::new(dataset, caches, search, schema, inputs.pop());
+            let mut node = SearchExec::new(dataset, caches, search, schema, inputs.pop());
+            node.verify_checksums = self.verify_checksums;
             Ok(Arc::new(node) as Plan)
         })
     }

@@ -1,7 +1,10 @@
-//! Everything that depends on the page layout of Lance's files.
+//! Everything that depends on the layout of Lance's files: pages, paths and checksums.
 
 mod arrays;
+pub(crate) mod blob_files;
+pub(crate) mod checksum;
 pub(crate) mod decode;
 pub(crate) mod encode;
+pub(crate) mod paths;
 
 pub(crate) use arrays::{batch_bytes, without_slack, words};

@@ -1,5 +1,6 @@
 //! Maintenance of a table, as functions with no SQL in them.
 
+pub(crate) mod check;
 mod compaction;
 pub(crate) mod index_kinds;
 mod optimize;

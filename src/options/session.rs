@@ -19,6 +19,8 @@ extensions_options! {
         pub use_statistics: bool, default = true
         /// Use the dataset's scalar indexes to skip data.
         pub use_scalar_indexes: bool, default = true
+        /// Verify what is read from data files against their checksums, where they have any.
+        pub verify_checksums: bool, default = false
         /// Show string columns as `Utf8View`. It is fixed when a table is registered.
         pub string_views: bool, default = true
         /// Sync a write's local files to the disk before it is acknowledged.

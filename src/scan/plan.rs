@@ -13,14 +13,20 @@ use roaring::RoaringBitmap;
 use super::access::{AccessPlan, FragmentRanges};
 use super::index;
 use super::spec::ScanSpec;
+use crate::format::checksum::Verifier;
 use crate::format::decode::{MetadataCache, ReadColumn};
-use crate::stats::{ColumnStats, Facts, FragmentStats, Outcomes, Predicate, StatsCache, Zone};
+use crate::stats::{
+    ChecksumCache, ColumnStats, Facts, FragmentStats, Outcomes, Predicate, StatsCache, Zone,
+};
 use crate::table::{FragmentSize, StoredColumn, SystemColumn, fragment_sizes};
 
 /// What the scans of one table keep between queries.
 #[derive(Debug, Default)]
 pub(crate) struct ScanCaches {
     stats: StatsCache,
+    /// Apart from `stats`, which scans may have learned from damaged bytes.
+    verified_stats: StatsCache,
+    pub(crate) checksums: ChecksumCache,
     pub(super) metadata: Arc<MetadataCache>,
 }
 
@@ -37,6 +43,8 @@ pub(crate) struct ScanPlan {
     pub(super) indexes: Vec<String>,
     pub(super) sizes: Arc<[FragmentSize]>,
     pub(super) caches: Arc<ScanCaches>,
+    /// Set if the scan verifies checksums.
+    pub(super) verifier: Option<Arc<Verifier>>,
     /// One for each of `spec.columns`.
     pub(super) columns: Arc<[ReadColumn]>,
     /// By field id.
@@ -77,6 +85,13 @@ impl ScanPlan {
     ) -> Result<Self> {
         let sizes = fragment_sizes(&dataset).await?;
         let columns = resolve(&dataset, &spec)?;
+        let (verifier, stats_cache) = match spec.options.verify_checksums {
+            true => (
+                Some(caches.checksums.verifier(&dataset).await?),
+                &caches.verified_stats,
+            ),
+            false => (None, &caches.stats),
+        };
         let mut stats = HashMap::new();
         if spec.options.use_statistics {
             // With every field below a struct, since the optimizer may still pick one out.
@@ -87,7 +102,7 @@ impl ScanPlan {
             let leaves: Vec<_> = tops
                 .flat_map(|top| StoredColumn::leaves(&top.field))
                 .collect();
-            let loaded = caches.stats.load(&dataset, &sizes, &leaves).await;
+            let loaded = stats_cache.load(&dataset, &sizes, &leaves).await;
             stats.extend(leaves.iter().map(|leaf| leaf.field.id).zip(loaded));
         }
         Ok(Self {
@@ -99,6 +114,7 @@ impl ScanPlan {
             indexes: Vec::new(),
             sizes: sizes.into(),
             caches,
+            verifier,
             columns,
             stats: Arc::new(stats),
         })

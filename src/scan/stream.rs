@@ -107,6 +107,7 @@ impl ScanPartition {
             metrics.bytes_read.clone(),
             MemoryConsumer::new("LanceScanExec").register(task.memory_pool()),
             buffer_bytes,
+            plan.verifier.clone(),
         ));
         let filter = RowFilter::new(&plan, &self.dynamic)?;
         let zones = if is_local {

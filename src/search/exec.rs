@@ -34,6 +34,7 @@ use crate::scan::ScanCaches;
 pub(crate) struct SearchExec {
     pub(crate) dataset: Arc<Dataset>,
     pub(crate) search: Search,
+    pub(crate) verify_checksums: bool,
     /// Gives the `_rowid` of the rows that may be found. Without it, all may.
     prefilter: Option<Arc<dyn ExecutionPlan>>,
     caches: Arc<ScanCaches>,
@@ -59,6 +60,7 @@ impl SearchExec {
         Self {
             dataset,
             search,
+            verify_checksums: false,
             prefilter,
             caches,
             properties: Arc::new(properties),
@@ -193,11 +195,11 @@ impl ExecutionPlan for SearchExec {
     ) -> Result<SendableRecordBatchStream> {
         let batch_size = context.session_config().batch_size().max(1);
         let metrics = Arc::new(BaselineMetrics::new(&self.metrics, partition));
-        let reader = Arc::new(RowReader {
+        let mut reader = RowReader {
             dataset: Arc::clone(&self.dataset),
             caches: Arc::clone(&self.caches),
             task: Arc::clone(&context),
-        });
+        };
         let prefilter = self
             .prefilter
             .clone()
@@ -205,6 +207,13 @@ impl ExecutionPlan for SearchExec {
         let (node, prefilter) = (Arc::new(self.clone()), prefilter.transpose()?);
 
         let batches = stream::once(async move {
+            if node.verify_checksums {
+                // Lance reads data files too, so all reads go through a store that verifies.
+                let verifier = node.caches.checksums.verifier(&node.dataset).await?;
+                reader.dataset = Arc::clone(verifier.dataset().await?);
+                reader.caches = Arc::default();
+            }
+            let reader = Arc::new(reader);
             let hits = Arc::new(node.find(&reader, prefilter).await?);
             let batches = stream::iter((0..hits.len()).step_by(batch_size)).then(move |start| {
                 let (node, reader) = (Arc::clone(&node), Arc::clone(&reader));

@@ -59,7 +59,8 @@ impl SearchTable {
         };
         let prefilter = self.plan_prefilter(session, filters).await?;
         let (caches, search) = (Arc::clone(self.table.caches()), self.search.clone());
-        let node = SearchExec::new(dataset, caches, search, schema, prefilter);
+        let mut node = SearchExec::new(dataset, caches, search, schema, prefilter);
+        node.verify_checksums = self.table.options(session).verify_checksums;
         Ok(Arc::new(node))
     }
 

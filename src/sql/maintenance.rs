@@ -12,7 +12,7 @@ use datafusion::prelude::SQLOptions;
 use super::parse::Action;
 use super::{alter, indexes, require_ddl, require_dml, versions};
 use crate::catalog;
-use crate::maintenance::vacuum;
+use crate::maintenance::{check, vacuum};
 use crate::provider::LanceTableProvider;
 use crate::table::TableVersion;
 
@@ -20,7 +20,7 @@ impl Action {
     /// Refuses the action if it is forbidden, and says whether it writes.
     fn authorize(&self, allowed: SQLOptions) -> Result<bool> {
         let (statement, touches_rows) = match self {
-            Self::ShowIndexes => return Ok(false),
+            Self::ShowIndexes | Self::Check => return Ok(false),
             Self::CreateTag { .. } => ("CREATE TAG", false),
             Self::DropTag { .. } => ("DROP TAG", false),
             Self::CreateIndex(_) => ("CREATE INDEX", false),
@@ -65,6 +65,7 @@ pub(super) async fn run(
                 files as ArrayRef,
             )])?));
         }
+        Action::Check => return Box::pin(check::check_table(dataset)).await.map(Some),
         Action::Optimize(options) => {
             return Box::pin(crate::maintenance::optimize(
                 state,

@@ -2,11 +2,13 @@
 //!
 //! An entry describes every physical row of one column of one data file. Data files never change,
 //! so an entry needs no commit and holds for every version. Statistics are advisory: where they
-//! are missing or damaged, a scan reads the data. `docs/storage.md` describes the format.
+//! are missing or damaged, a scan reads the data. The checksums of a file are stored with its
+//! statistics. `docs/storage.md` describes the format.
 
 mod analyze;
 mod bound;
 mod cache;
+mod checksums;
 mod collect;
 mod column;
 mod compile;
@@ -20,6 +22,7 @@ mod zone;
 pub(crate) use analyze::{analyze, analyze_rewritten};
 pub(crate) use bound::Bound;
 pub(crate) use cache::{FragmentStats, StatsCache};
+pub(crate) use checksums::ChecksumCache;
 pub(crate) use collect::{FileStats, StatsCollector};
 pub(crate) use column::{Bucket, ColumnStats};
 pub(crate) use predicate::{Facts, Outcomes, Predicate};

@@ -247,6 +247,14 @@ pub(super) fn encode(files: &[FileStats]) -> Vec<u8> {
 
 /// Every column of a whole pack, with its index.
 pub(super) fn decode(pack: &[u8]) -> Result<Vec<(u32, ColumnStats)>, Unreadable> {
+    decode_columns(pack, |_| true)
+}
+
+/// The columns whose index is `wanted`. Damage to the others does not matter.
+pub(super) fn decode_columns(
+    pack: &[u8],
+    wanted: impl Fn(u32) -> bool,
+) -> Result<Vec<(u32, ColumnStats)>, Unreadable> {
     let bytes_of = |section: &Section| {
         let Range { start, end } = section.range();
         pack.get(start as usize..end as usize).ok_or(Damaged)
@@ -255,7 +263,7 @@ pub(super) fn decode(pack: &[u8]) -> Result<Vec<(u32, ColumnStats)>, Unreadable>
     let directory = header.directory(bytes_of(&header)?)?;
     let files = directory.files.files(bytes_of(&directory.files)?)?;
     let mut columns = Vec::new();
-    for (slot, section) in &directory.columns {
+    for (slot, section) in directory.columns.iter().filter(|(slot, _)| wanted(**slot)) {
         let entries = section.column(bytes_of(section)?, &files)?;
         columns.extend(entries.into_iter().map(|stats| (*slot, stats)));
     }

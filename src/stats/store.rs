@@ -16,6 +16,7 @@ use lance_io::object_store::ObjectStore;
 use lance_object_store::path::Path;
 use lance_object_store::{ObjectMeta, ObjectStoreExt};
 
+use super::checksums::{CHECKSUM_SLOT, takes_precedence};
 use super::collect::FileStats;
 use super::column::{ColumnStats, FileIdentity};
 use super::pack::{self, Directory, Section, Unreadable};
@@ -101,10 +102,16 @@ impl Merge {
         }
         let mut merge = Self::default();
         for (pack, bytes) in packs.iter().zip(join_all(reads).await) {
-            match bytes.map(|bytes| pack::decode(&bytes)) {
-                Ok(Ok(columns)) => merge.add(columns),
-                Ok(Err(Unreadable::Damaged)) => log::warn!("dropping damaged {}", pack.location),
-                Ok(Err(Unreadable::NewerFormat)) | Err(_) => continue,
+            let Ok(bytes) = bytes else { continue };
+            match pack::decode(&bytes) {
+                Ok(columns) => merge.add(columns),
+                Err(Unreadable::Damaged) => {
+                    log::warn!("dropping the statistics in damaged {}", pack.location);
+                    // Statistics can be collected again, but what a file once held cannot.
+                    let checksums = pack::decode_columns(&bytes, |slot| slot == CHECKSUM_SLOT);
+                    merge.add(checksums.unwrap_or_default());
+                }
+                Err(Unreadable::NewerFormat) => continue,
             }
             merge.inputs.push(pack.location.clone());
         }
@@ -114,7 +121,10 @@ impl Merge {
     fn add(&mut self, columns: impl IntoIterator<Item = (u32, ColumnStats)>) {
         for (slot, stats) in columns {
             let file = self.files.entry(Arc::clone(&stats.file)).or_default();
-            file.insert(slot, stats);
+            let known = file.get(&slot).filter(|_| slot == CHECKSUM_SLOT);
+            if !known.is_some_and(|known| takes_precedence(known, &stats)) {
+                file.insert(slot, stats);
+            }
         }
     }
 

@@ -21,6 +21,7 @@ use uuid::Uuid;
 
 use super::fragment_writer::cooperative;
 use crate::error::{At, Error};
+use crate::format::checksum::WrittenChecksums;
 use crate::format::encode::FileEncoder;
 use crate::format::without_slack;
 use crate::stats::{Bucket, StatsCollector};
@@ -156,10 +157,15 @@ async fn write(
 ) -> Result<Fragment> {
     let (uri, progress) = (target.uri(), &target.params.progress);
     progress.begin(&Fragment::new(0)).await.at(uri)?;
+    let checksums = WrittenChecksums::default();
     let (mut fragments, written_schema) = if target.has_own_encoder() {
-        (vec![encode(&target, &base, messages, cache).await?], None)
+        (
+            vec![encode(&target, &base, messages, cache, &checksums).await?],
+            None,
+        )
     } else {
-        let (fragments, schema) = encode_with_lance(&target, &base, messages, cache).await?;
+        let (fragments, schema) =
+            encode_with_lance(&target, &base, messages, cache, &checksums).await?;
         (fragments, Some(schema))
     };
     let schema = written_schema.as_ref().unwrap_or(&target.spec.schema);
@@ -172,7 +178,8 @@ async fn write(
             path: path.clone(),
             stats: statistics
                 .take()
-                .map(|collector| collector.finish(file, schema)),
+                .map(|collector| collector.finish(file, schema))
+                .map(|stats| stats.with_written(&checksums, &base.base_dir, &path)),
         };
         recorder.send(staged).map_err(|_| cancelled())?;
         paths.push(path);
@@ -209,10 +216,11 @@ async fn encode(
     base: &TargetBaseInfo,
     mut messages: UnboundedReceiver<Message>,
     cache: usize,
+    checksums: &WrittenChecksums,
 ) -> Result<Fragment> {
     let (uri, name) = (target.uri(), format!("{}.lance", Uuid::new_v4().simple()));
     let (store, path) = (&base.object_store, data_folder(base).join(name.as_str()));
-    let output = store.create(&path).await.at(uri)?;
+    let output = checksums.writer(&path, store.create(&path).await.at(uri)?);
     let (schema, page_bytes) = (&target.spec.schema, page_bytes(target, cache));
     let mut file = FileEncoder::new(output, schema, &target.symbols, page_bytes).at(uri)?;
     loop {
@@ -240,7 +248,10 @@ async fn encode_with_lance(
     base: &TargetBaseInfo,
     messages: UnboundedReceiver<Message>,
     cache: usize,
+    checksums: &WrittenChecksums,
 ) -> Result<(Vec<Fragment>, Schema)> {
+    let mut base = base.clone();
+    base.object_store = checksums.store(&base.object_store).at(target.uri())?;
     let mut options = (target.params.file_writer_options.clone()).unwrap_or_default();
     let cache = page_bytes(target, cache) * target.schema.fields().len();
     options.data_cache_bytes.get_or_insert(cache as u64);
@@ -269,12 +280,12 @@ async fn encode_with_lance(
     let written = write_fragments_internal(
         target.file_version,
         target.kept_table(),
-        Arc::clone(&target.location.store),
+        checksums.store(&target.location.store).at(target.uri())?,
         &target.location.root,
         target.spec.schema.clone(),
         cooperative(Arc::clone(&target.schema), batches.fuse()),
         params,
-        (base.base_id != PRIMARY_BASE_ID).then(|| vec![base.clone()]),
+        (base.base_id != PRIMARY_BASE_ID).then(|| vec![base]),
     );
     Box::pin(written).await.at(target.uri())
 }

@@ -147,6 +147,32 @@ async fn queries_survive_both_codecs() {
 }
 
 #[tokio::test]
+async fn another_process_verifies_checksums_if_the_query_does() {
+    let tables = Tables::new().await;
+    let queries = [
+        QUERIES[0],
+        "SELECT id FROM lance_vector_search(t, v, [7.1, 0])",
+    ];
+    tables.run("SET lance.verify_checksums = true").await;
+    let mut plans = Vec::new();
+    for sql in queries {
+        let bytes = encode(decode(&tables.physical(sql).await));
+        assert_eq!(text(run_as_tasks(&bytes).await), tables.run(sql).await);
+        plans.push(bytes);
+    }
+    for file in std::fs::read_dir(tables.folder.path().join("t.lance/data")).unwrap() {
+        let file = file.unwrap().path();
+        let mut bytes = std::fs::read(&file).unwrap();
+        bytes[0] ^= 1;
+        std::fs::write(file, bytes).unwrap();
+    }
+    for bytes in plans {
+        let message = run_as_tasks(&bytes).await.unwrap_err().to_string();
+        assert!(message.contains("do not match their checksum"), "{message}");
+    }
+}
+
+#[tokio::test]
 async fn every_task_reads_the_planned_version_and_no_other_table() {
     let tables = Tables::new().await;
     let sql = "SELECT id FROM t WHERE id > 20";

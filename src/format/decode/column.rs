@@ -8,7 +8,7 @@ use datafusion::error::Result;
 use futures::future::try_join_all;
 use tokio::sync::OnceCell;
 
-use super::context::{ColumnKey, MetadataCache};
+use super::context::MetadataCache;
 use super::file::{Damage, Fetched, FileReader, damage};
 use super::layout::{ColumnLayout, PageSpec};
 use super::page::{Decoded, Page};
@@ -19,10 +19,7 @@ pub(super) async fn cached_layout(
     file: &FileReader,
     slot: u32,
 ) -> Result<Arc<ColumnLayout>> {
-    let key = ColumnKey {
-        file: Arc::clone(&file.name),
-        slot,
-    };
+    let key = file.cache_key(slot);
     if let Some(layout) = cache.layouts.get(&key) {
         return Ok(layout);
     }
@@ -137,10 +134,7 @@ impl PageReader {
         spec: &PageSpec,
         cache: &MetadataCache,
     ) -> Result<Arc<Page>> {
-        let column = ColumnKey {
-            file: Arc::clone(&self.file.name),
-            slot: self.slot,
-        };
+        let column = self.file.cache_key(self.slot);
         let key = (column, position, self.data_type.clone());
         if let Some(page) = cache.pages.get(&key) {
             return Ok(page);

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::{DataType, FieldRef};
+use datafusion::error::Result;
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::physical_plan::metrics::Count;
 use lance::Dataset;
@@ -15,6 +16,7 @@ use tokio::sync::Semaphore;
 
 use super::layout::ColumnLayout;
 use super::page::Page;
+use crate::format::checksum::Verifier;
 use crate::table::{StoredColumn, SystemColumn};
 
 const CACHED_LAYOUT_BYTES: u64 = 128 << 20;
@@ -48,6 +50,8 @@ impl ReadColumn {
 pub(super) struct ColumnKey {
     pub(super) file: Arc<str>,
     pub(super) slot: u32,
+    /// A verifying scan must not use what another scan decoded from damaged bytes.
+    pub(super) is_verified: bool,
 }
 
 /// One table's page layouts, chunk indexes and dictionaries. It holds no rows.
@@ -85,6 +89,7 @@ pub(crate) struct ReadContext {
     pub(super) cache: Arc<MetadataCache>,
     pub(super) bytes_read: Count,
     pub(super) requests: Arc<Semaphore>,
+    pub(super) verifier: Option<Arc<Verifier>>,
     reservation: MemoryReservation,
     io_buffer_size: u64,
     scheduler: OnceLock<Arc<ScanScheduler>>,
@@ -99,6 +104,7 @@ impl ReadContext {
         bytes_read: Count,
         reservation: MemoryReservation,
         io_buffer_size: usize,
+        verifier: Option<Arc<Verifier>>,
     ) -> Self {
         Self {
             dataset,
@@ -106,10 +112,19 @@ impl ReadContext {
             cache,
             bytes_read,
             requests: Arc::new(Semaphore::new(MAX_CONCURRENT_REQUESTS)),
+            verifier,
             reservation,
             io_buffer_size: io_buffer_size as u64,
             scheduler: OnceLock::new(),
             scheduler_bytes_counted: AtomicU64::new(0),
+        }
+    }
+
+    /// The dataset that Lance's readers are opened on.
+    pub(super) async fn dataset_for_lance(&self) -> Result<&Arc<Dataset>> {
+        match &self.verifier {
+            Some(verifier) => verifier.dataset().await,
+            None => Ok(&self.dataset),
         }
     }
 

@@ -14,9 +14,10 @@ use lance_file::version::ConcreteFileVersion;
 use lance_table::format::{DataFile, Fragment};
 
 use super::context::{ReadColumn, ReadContext};
-use super::file::{damaged_file, display_path};
+use super::file::damaged_file;
 use super::rows::Rows;
 use crate::error::At;
+use crate::format::paths::display_path;
 use crate::table::{StoredColumn, SystemColumn, child_at, to_sql_array};
 
 /// Several columns of one fragment behind one of Lance's readers.
@@ -37,6 +38,8 @@ impl LanceReader {
         let dataset = &context.dataset;
         let store = dataset.object_store(None).await.at(dataset.uri())?;
         let folder = display_path(&store, &dataset.data_dir());
+        let dataset = context.dataset_for_lance().await?;
+        let store = dataset.object_store(None).await.at(dataset.uri())?;
         let mut config = FragReadConfig::default()
             .with_ignore_deletions(true)
             .with_scan_scheduler(context.scheduler(store));
@@ -149,12 +152,10 @@ pub(super) async fn read_blobs(
     rows: &Rows,
 ) -> Result<ArrayRef> {
     let addresses: Vec<_> = row_addresses(fragment, rows).collect();
+    let dataset = context.dataset_for_lance().await?;
     let read = async {
         let path = lance_core::datatypes::format_field_path(&[&column.field.name]);
-        let blobs = context
-            .dataset
-            .read_blobs(path)?
-            .with_row_addresses(addresses);
+        let blobs = dataset.read_blobs(path)?.with_row_addresses(addresses);
         blobs.preserve_order(true).execute().await
     };
     let blobs = catch_panics(context.dataset.uri(), read.boxed()).await?;

@@ -9,14 +9,14 @@ use datafusion::common::exec_datafusion_err;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_plan::metrics::Count;
 use futures::future::try_join_all;
-use lance_io::object_store::ObjectStore;
 use lance_io::traits::Reader;
-use lance_object_store::path::Path;
 use lance_table::format::DataFile;
 use tokio::sync::{OnceCell, Semaphore};
 
-use super::context::ReadContext;
+use super::context::{ColumnKey, ReadContext};
 use crate::error::At;
+use crate::format::checksum::BlockChecksums;
+use crate::format::paths::{data_file_path, display_path};
 
 /// Ranges closer than this many of the store's blocks share a request.
 const BLOCKS_BETWEEN_REQUESTS: u64 = 2;
@@ -41,6 +41,8 @@ pub(super) struct FileReader {
     pub(super) name: Arc<str>,
     pub(super) size: u64,
     pub(super) block_size: u64,
+    /// Set if reads are verified.
+    checksums: Option<Arc<BlockChecksums>>,
     reader: Box<dyn Reader>,
     #[cfg(target_os = "linux")]
     local: Option<std::fs::File>,
@@ -53,29 +55,20 @@ impl FileReader {
     pub(super) async fn open(context: &ReadContext, file: &DataFile) -> Result<Self> {
         let dataset = &context.dataset;
         let store = dataset.object_store(file.base_id).await.at(dataset.uri())?;
-        let folder = match file
-            .base_id
-            .and_then(|id| dataset.manifest.base_paths.get(&id))
-        {
-            None => dataset.data_dir(),
-            Some(base) => {
-                let path = base
-                    .extract_path(dataset.session().store_registry())
-                    .at(&base.path)?;
-                if base.is_dataset_root {
-                    path.join("data")
-                } else {
-                    path
-                }
-            }
-        };
-        let path = folder.join(file.path.as_str());
+        let path = data_file_path(dataset, file)?;
+        let name: Arc<str> = display_path(&store, &path).into();
         let size = match file.file_size_bytes.get() {
             Some(size) => size.get(),
             None => store.size(&path).await.at(&path)?,
         };
+        let verifier = context.verifier.as_ref();
+        let checksums = verifier.and_then(|verifier| verifier.checksums_of(&path));
+        if let Some(checksums) = checksums {
+            (checksums.check_size(size)).map_err(|what| damaged_file(&name, what))?;
+        }
         Ok(Self {
-            name: display_path(&store, &path).into(),
+            name,
+            checksums: checksums.cloned(),
             size,
             block_size: store.block_size() as u64,
             reader: store.open_with_size(&path, size as usize).await.at(&path)?,
@@ -88,6 +81,15 @@ impl FileReader {
             bytes_read: context.bytes_read.clone(),
             requests: Arc::clone(&context.requests),
         })
+    }
+
+    /// The key of column `slot` in the metadata cache.
+    pub(super) fn cache_key(&self, slot: u32) -> ColumnKey {
+        ColumnKey {
+            file: Arc::clone(&self.name),
+            slot,
+            is_verified: self.checksums.is_some(),
+        }
     }
 
     pub(super) fn damaged(&self, Damage(what): Damage) -> DataFusionError {
@@ -104,7 +106,9 @@ impl FileReader {
     }
 
     pub(super) fn coalesce_gap(&self) -> u64 {
-        self.block_size * BLOCKS_BETWEEN_REQUESTS
+        let gap = self.block_size * BLOCKS_BETWEEN_REQUESTS;
+        // Two ranges in one checksum block would each read all of it.
+        (self.checksums.as_ref()).map_or(gap, |checksums| gap.max(checksums.block()))
     }
 
     /// Reads `ranges`, in one request where they are at most `gap` bytes apart.
@@ -138,6 +142,17 @@ impl FileReader {
         if let Some(bytes) = self.tail.get().and_then(|tail| tail.get(&range).ok()) {
             return Ok(bytes);
         }
+        let Some(checksums) = &self.checksums else {
+            return self.read_unverified(range).await;
+        };
+        let blocks = checksums.covering(&range);
+        let bytes = self.read_unverified(blocks.clone()).await?;
+        (checksums.verify(&blocks, &bytes)).map_err(|what| damaged_file(&self.name, what))?;
+        let (start, len) = (range.start - blocks.start, range.end - range.start);
+        Ok(bytes.slice_with_length(start as usize, len as usize))
+    }
+
+    async fn read_unverified(&self, range: Range<u64>) -> Result<Buffer> {
         let len = (range.end - range.start) as usize;
         self.bytes_read.add(len);
         if let Some(bytes) = self.read_cached(range.start, len) {
@@ -173,15 +188,7 @@ impl FileReader {
     }
 }
 
-/// The paths of an object store have no leading slash, which a local file's name needs.
-pub(super) fn display_path(store: &ObjectStore, path: &Path) -> String {
-    match store.has_direct_local_paths() {
-        true => lance_io::local::to_local_path(path),
-        false => path.to_string(),
-    }
-}
-
-pub(super) fn damaged_file(name: &str, what: impl Display) -> DataFusionError {
+pub(crate) fn damaged_file(name: &str, what: impl Display) -> DataFusionError {
     exec_datafusion_err!("data file {name} is damaged: {what}")
 }
 

@@ -21,6 +21,7 @@ mod vectors;
 mod words;
 
 pub(crate) use context::{MetadataCache, ReadColumn, ReadContext};
+pub(crate) use file::damaged_file;
 pub(crate) use fragment::{FetchedBuffers, FragmentReader};
 pub(crate) use fsst::{ESCAPE, SymbolTable};
 pub(crate) use layout::{Any, integer};

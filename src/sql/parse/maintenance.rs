@@ -19,6 +19,8 @@ pub(super) fn parse(parser: &mut Parser, lower_case: bool) -> Parsed<Option<Comm
         accept(parser, "COMPUTE STATISTICS");
         accept(parser, "FOR ALL COLUMNS");
         (table, Action::Analyze)
+    } else if accept(parser, "CHECK TABLE") {
+        (parser.parse_object_name(false)?, Action::Check)
     } else if accept_any(parser, &["OPTIMIZE INDEXES ON", "OPTIMIZE INDICES ON"]) {
         let table = table(parser)?;
         (

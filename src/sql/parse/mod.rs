@@ -55,6 +55,7 @@ pub(super) struct Partition {
 
 pub(super) enum Action {
     Analyze,
+    Check,
     Optimize(StatementOptions),
     Vacuum(StatementOptions),
     Restore(ast::TableVersion),

@@ -1,6 +1,7 @@
 //! What the `.slt` files cannot show of the SQL surface: the Rust API, files, stores and races.
 
 mod catalog;
+mod checksums;
 mod limits;
 mod search;
 mod upkeep;
