@@ -149,3 +149,41 @@ impl BlockHasher {
         self.sums
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn checksums(bytes: &[u8], piece: usize) -> BlockChecksums {
+        let mut hasher = BlockHasher::new(4);
+        bytes.chunks(piece).for_each(|piece| hasher.update(piece));
+        hasher.finish()
+    }
+
+    #[test]
+    fn the_size_of_the_pieces_does_not_matter() {
+        for len in 0..14 {
+            let bytes: Vec<u8> = (0..len).collect();
+            let expected: Vec<_> = bytes.chunks(4).map(crc32fast::hash).collect();
+            for piece in 1..10 {
+                let sums = checksums(&bytes, piece);
+                assert!(sums.is_valid());
+                assert_eq!(sums.crc32, expected);
+            }
+        }
+    }
+
+    #[test]
+    fn a_read_fails_if_and_only_if_its_blocks_are_damaged() {
+        let mut bytes: Vec<u8> = (0..10).collect();
+        let sums = checksums(&bytes, 3);
+        bytes[5] ^= 1;
+        for start in 0..10 {
+            for end in start + 1..=10 {
+                let blocks = sums.covering(&(start..end));
+                let read = &bytes[blocks.start as usize..blocks.end as usize];
+                assert_eq!(sums.verify(&blocks, read).is_err(), start < 8 && end > 4);
+            }
+        }
+    }
+}
