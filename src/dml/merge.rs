@@ -1,4 +1,4 @@
-//! Plans MERGE INTO as one join, of which each row takes the first clause that applies to it.
+//! Plans MERGE INTO as one join. Each row of the join takes the first clause that applies to it.
 //!
 //! DataFusion plans every expression, as the select list of a query over what that expression may
 //! see: both tables, the source alone, or the target alone.
@@ -160,7 +160,7 @@ impl Planner<'_> {
         })
     }
 
-    /// Pairs `names` with `values`, or without any with the source's columns in their order.
+    /// Pairs `names` with `values`. For `INSERT ROW`, which has none, the source's columns are used.
     async fn values(
         &self,
         side: Side,

@@ -2,8 +2,8 @@
 //!
 //! DataFusion's `delete_from` and `update` hooks are given filters from the optimized plan, where
 //! `WHERE false` and subqueries have vanished, so they cannot be trusted. Instead each statement
-//! is rewritten, before optimization, into an ordinary query for the addresses of the rows that go
-//! and the values of the rows that come, and that query is inserted into a [`sink`].
+//! is rewritten, before optimization, into an ordinary query for the addresses of the rows to
+//! delete and the values of the rows to write. That query is inserted into a [`sink`].
 
 mod merge;
 mod rewrite;

@@ -41,7 +41,7 @@ impl OptimizerRule for RewriteChanges {
         plan: LogicalPlan,
         _: &dyn OptimizerConfig,
     ) -> Result<Transformed<LogicalPlan>> {
-        rewrite_changes(plan, Assignments::Unseen)
+        rewrite_changes(plan, Assignments::Unchecked)
     }
 }
 
@@ -50,7 +50,7 @@ impl OptimizerRule for RewriteChanges {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Assignments {
     Checked,
-    Unseen,
+    Unchecked,
 }
 
 pub(super) fn rewrite_changes(
@@ -110,7 +110,7 @@ fn update(
             return plan_err!("column \"{name}\" is computed by Lance and cannot be set");
         }
         if !unchanged
-            && assignments == Assignments::Unseen
+            && assignments == Assignments::Unchecked
             && has_nested_field(provider.table().schema().fields(), name)
         {
             return plan_err!(
@@ -141,7 +141,7 @@ fn has_nested_field(columns: &Fields, name: &str) -> bool {
     })
 }
 
-/// The columns that say which stored row a row is.
+/// The system columns that identify a stored row.
 pub(super) fn system_columns(provider: &LanceTableProvider) -> &'static [&'static str] {
     match provider.table().opened().manifest.uses_stable_row_ids() {
         true => &[ROW_ADDR, ROW_ID],

@@ -1,4 +1,5 @@
-//! Plans DELETE, UPDATE and MERGE from their syntax, which shows what DataFusion's plan of them loses.
+//! Plans DELETE, UPDATE and MERGE from their syntax tree. DataFusion's plan of them loses aliases
+//! and the qualifiers of assigned columns.
 
 use std::sync::Arc;
 
@@ -37,7 +38,8 @@ pub(crate) async fn plan_statement(
     Ok(rewrite_changes(plan?, Assignments::Checked)?.data)
 }
 
-/// DataFusion drops the alias of the table, so with one the condition is planned as in a query.
+/// `delete_to_plan` of DataFusion 54 drops the table's alias. If there is one, the condition is
+/// planned as part of a query instead.
 async fn plan_delete(state: &SessionState, delete: Delete) -> Result<LogicalPlan> {
     let (FromTable::WithFromKeyword(from) | FromTable::WithoutKeyword(from)) = &delete.from;
     if let Some(table @ TableFactor::Table { alias: Some(_), .. }) =

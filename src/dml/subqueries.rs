@@ -1,7 +1,7 @@
 //! Computes `EXISTS` and `IN (SELECT ..)` as columns, since DataFusion runs them only in filters.
 //!
-//! Its own rule makes the joins. Those say only whether there is a match, so where `IN` is NULL
-//! rather than false is worked out here.
+//! `DecorrelatePredicateSubquery` makes the mark joins. A mark says only whether there is a match,
+//! so this module works out when `IN` is NULL rather than false.
 
 use std::sync::Arc;
 
@@ -47,13 +47,13 @@ fn is_in(value: Expr, query: Arc<LogicalPlan>, rows: &mut LogicalPlan) -> Result
 }
 
 fn has_rows(query: LogicalPlanBuilder, rows: &mut LogicalPlan) -> Result<Expr> {
-    // A query that does not depend on the row is joined to every row, so one of its own is enough.
+    // An uncorrelated query is joined to every row, so keep it to one row.
     marked(exists(Arc::new(query.limit(0, Some(1))?.build()?)), rows)
 }
 
 /// Adds a column to `rows` that says whether `test` finds a match.
 fn marked(test: Expr, rows: &mut LogicalPlan) -> Result<Expr> {
-    // Bare, the test would become a join that drops rows.
+    // Without IS TRUE, the rule would make a semi join, which drops rows.
     let filter = Filter::try_new(test.is_true(), Arc::new(rows.clone()))?;
     let rule = DecorrelatePredicateSubquery::new();
     let joined = rule.rewrite(LogicalPlan::Filter(filter), &OptimizerContext::new())?;

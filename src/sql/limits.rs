@@ -25,12 +25,12 @@ const MAX_RELATIONS: usize = 2_000;
 const MAX_PLAN_DEPTH: usize = 128;
 /// Lists and structs inside one another in a type, and `[]` after a value.
 const MAX_TYPE_DEPTH: usize = 32;
-/// No expression of the permitted depth that people write has a longer run of tokens.
+/// The bound on tokens, loose enough that it refuses no usual expression of the permitted depth.
 const MAX_TOKEN_DEPTH: usize = 20 * MAX_EXPRESSION_DEPTH;
 /// The levels of all the expressions on one path through a plan, which the optimizer may merge.
 const MAX_MERGED_DEPTH: usize = 10 * MAX_EXPRESSION_DEPTH;
-/// A step of a plan takes as much stack as this many levels of an expression.
-const LEVELS_OF_A_STEP: usize = 4;
+/// A node of a plan takes as much stack as this many levels of an expression.
+const LEVELS_PER_NODE: usize = 4;
 
 pub(super) fn check_size(sql: &str) -> Result<()> {
     if sql.len() > MAX_STATEMENT_BYTES {
@@ -82,7 +82,7 @@ fn keyword(token: &Token) -> Keyword {
     }
 }
 
-/// Returns an estimate, from above, of how deep the tree and the plan of `tokens` are.
+/// Returns an upper bound on the depth of the tree and the plan of `tokens`.
 pub(super) fn check_tokens(tokens: &[TokenWithSpan]) -> Result<usize> {
     check_unguarded_nesting(tokens)?;
     let mut outer = Vec::new();
@@ -138,7 +138,7 @@ pub(super) fn check_tokens(tokens: &[TokenWithSpan]) -> Result<usize> {
     Ok((deepest + relations).max(tokens.len() / 4))
 }
 
-/// The parser recurses on these without counting.
+/// Nested `EXPLAIN`s and types do not count towards the `recursion_limit` of sqlparser 0.62.
 fn check_unguarded_nesting(tokens: &[TokenWithSpan]) -> Result<()> {
     let is_explain = |token: &&TokenWithSpan| keyword(&token.token) == Keyword::EXPLAIN;
     if tokens.first().filter(is_explain).is_some()
@@ -217,7 +217,7 @@ impl Visitor for Measure {
     }
 }
 
-/// Refuses a plan that is too deep. Returns an estimate, from above, of the stack that optimizing
+/// Refuses a plan that is too deep. Returns an upper bound on the stack that optimizing
 /// and running it takes, in levels of an expression.
 pub(super) fn check_plan(plan: &LogicalPlan) -> Result<usize> {
     check_plan_below(plan, 0, 0)
@@ -237,7 +237,7 @@ fn check_plan_below(plan: &LogicalPlan, mut steps: usize, mut levels: usize) -> 
         deepest = deepest.max(merged_depth(expr)?);
         Ok(TreeNodeRecursion::Continue)
     })?;
-    levels += deepest + if is_free { 1 } else { LEVELS_OF_A_STEP };
+    levels += deepest + if is_free { 1 } else { LEVELS_PER_NODE };
     if levels > MAX_MERGED_DEPTH {
         return plan_err!(
             "the query's expressions are too deep together; the limit is {MAX_MERGED_DEPTH} levels. IN (..) and CASE take any number of values"

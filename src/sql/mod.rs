@@ -1,4 +1,5 @@
-//! Runs one SQL statement: ours where DataFusion has no safe hook, and DataFusion's otherwise.
+//! Parses one SQL statement and dispatches it. DataFusion plans it where its hooks are enough, and
+//! this crate plans the others.
 
 mod alter;
 mod expressions;
@@ -107,7 +108,7 @@ async fn dispatch(
     };
     match result {
         Some(rows) => context.read_batch(rows),
-        None => nothing(context),
+        None => empty_frame(context),
     }
 }
 
@@ -137,7 +138,7 @@ async fn through_datafusion(
         LogicalPlan::Ddl(DdlStatement::DropTable(DropTable { name, .. })) => {
             if let Some(schema) = tables::owner(&state, name).await? {
                 schema.delete(name.table()).await?;
-                return nothing(context);
+                return empty_frame(context);
             }
             if catalog::is_path(name.table()) && !context.table_exist(name.clone())? {
                 return plan_err!(
@@ -149,7 +150,7 @@ async fn through_datafusion(
         LogicalPlan::Statement(logical::Statement::ResetVariable(reset)) => {
             if let Some(key) = reset.variable.strip_prefix(settings::PREFIX) {
                 settings::reset(context, key)?;
-                return nothing(context);
+                return empty_frame(context);
             }
         }
         LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(table))
@@ -162,22 +163,22 @@ async fn through_datafusion(
         }
         _ => {}
     }
-    // EXECUTE gives the plan that was prepared.
+    // For EXECUTE this returns the prepared plan, which may be deep.
     let (state, plan) = context.execute_logical_plan(plan).await?.into_parts();
     stack_guard::frame(state, plan)
 }
 
 async fn plan(state: &SessionState, statement: Statement) -> Result<LogicalPlan> {
-    let is_ours = |statement: &Statement| {
+    let is_row_change = |statement: &Statement| {
         use ast::Statement::{Delete, Merge, Update};
         matches!(statement, Statement::Statement(inner)
             if matches!(**inner, Delete(_) | Merge(_) | Update(_)))
     };
     match statement {
         Statement::Statement(statement) => dml::plan_statement(state, *statement).await,
-        Statement::Explain(explain) if is_ours(&explain.statement) => {
+        Statement::Explain(explain) if is_row_change(&explain.statement) => {
             let format = explain.format.as_deref().map(str::parse).transpose()?;
-            let how = ExplainOption::default()
+            let options = ExplainOption::default()
                 .with_analyze(explain.analyze)
                 .with_verbose(explain.verbose)
                 .with_format(
@@ -185,36 +186,36 @@ async fn plan(state: &SessionState, statement: Statement) -> Result<LogicalPlan>
                 );
             let change = Box::pin(plan(state, *explain.statement)).await?;
             LogicalPlanBuilder::from(change)
-                .explain_option_format(how)?
+                .explain_option_format(options)?
                 .build()
         }
         other => state.statement_to_plan(other).await,
     }
 }
 
-/// The result of a statement that has none.
-fn nothing(context: &SessionContext) -> Result<DataFrame> {
+/// The frame of a statement that returns no rows.
+fn empty_frame(context: &SessionContext) -> Result<DataFrame> {
     Ok(DataFrame::new(
         context.state(),
         LogicalPlanBuilder::empty(false).build()?,
     ))
 }
 
-// `SQLOptions` can only be asked about a plan.
+// `SQLOptions` has no getters, so these two ask it to verify a sample plan.
 fn require_ddl(allowed: SQLOptions, statement: &str) -> Result<()> {
     let example = DropTable {
         name: TableReference::bare("t"),
         if_exists: false,
         schema: Arc::new(DFSchema::empty()),
     };
-    let verdict = allowed.verify_plan(&LogicalPlan::Ddl(DdlStatement::DropTable(example)));
-    verdict.or_else(|_| plan_err!("DDL not supported: {statement}"))
+    let verified = allowed.verify_plan(&LogicalPlan::Ddl(DdlStatement::DropTable(example)));
+    verified.or_else(|_| plan_err!("DDL not supported: {statement}"))
 }
 
 fn require_dml(allowed: SQLOptions, statement: &str) -> Result<()> {
     let table = Arc::new(LogicalTableSource::new(Arc::new(Schema::empty())));
     let rows = LogicalPlanBuilder::empty(false).build()?;
     let example = LogicalPlanBuilder::insert_into(rows, "t", table, InsertOp::Append)?.build()?;
-    let verdict = allowed.verify_plan(&example);
-    verdict.or_else(|_| plan_err!("DML not supported: {statement}"))
+    let verified = allowed.verify_plan(&example);
+    verified.or_else(|_| plan_err!("DML not supported: {statement}"))
 }

@@ -1,5 +1,5 @@
-//! Opens, before planning starts, what DataFusion's synchronous planner cannot: the old versions
-//! that a statement reads, and the tables that it searches.
+//! Opens the old versions that a statement reads, and the tables that it searches. That happens
+//! before planning, because DataFusion's planner is synchronous.
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
@@ -29,10 +29,10 @@ pub(super) async fn open(state: &mut SessionState, mut statement: &mut Statement
     while let Statement::Explain(explain) = statement {
         statement = &mut explain.statement;
     }
-    let wanted = match statement {
-        Statement::Statement(statement) => Wanted::by(state, statement)?,
+    let references = match statement {
+        Statement::Statement(statement) => References::of(state, statement)?,
         Statement::CopyTo(copy) => match &mut copy.source {
-            CopyToSource::Query(query) => Wanted::by(state, query)?,
+            CopyToSource::Query(query) => References::of(state, query)?,
             CopyToSource::Relation(_) => return Ok(()),
         },
         Statement::CreateExternalTable(table) => {
@@ -42,13 +42,13 @@ pub(super) async fn open(state: &mut SessionState, mut statement: &mut Statement
         }
         Statement::Explain(_) | Statement::Reset(_) => return Ok(()),
     };
-    let Wanted {
+    let References {
         versions,
         searched,
         shows_tables,
         ctes,
         ..
-    } = wanted;
+    } = references;
 
     if shows_tables {
         catalog::refresh(state).await?;
@@ -71,8 +71,8 @@ pub(super) async fn open(state: &mut SessionState, mut statement: &mut Statement
     state.register_relation_planner(Arc::new(OldVersions(old)))
 }
 
-/// What a statement needs opened.
-struct Wanted<'a> {
+/// The versions and tables to open for a statement.
+struct References<'a> {
     state: &'a SessionState,
     versions: Vec<(TableReference, TableVersion)>,
     searched: HashSet<String>,
@@ -80,23 +80,23 @@ struct Wanted<'a> {
     shows_tables: bool,
 }
 
-impl<'a> Wanted<'a> {
-    fn by(state: &'a SessionState, tree: &mut (impl Visit + VisitMut)) -> Result<Self> {
+impl<'a> References<'a> {
+    fn of(state: &'a SessionState, tree: &mut (impl Visit + VisitMut)) -> Result<Self> {
         limits::check_tree(tree)?;
-        let mut wanted = Self {
+        let mut references = Self {
             state,
             versions: Vec::new(),
             searched: HashSet::new(),
             ctes: HashSet::new(),
             shows_tables: false,
         };
-        match VisitMut::visit(tree, &mut wanted) {
-            ControlFlow::Continue(()) => Ok(wanted),
+        match VisitMut::visit(tree, &mut references) {
+            ControlFlow::Continue(()) => Ok(references),
             ControlFlow::Break(error) => Err(error),
         }
     }
 
-    fn note(&mut self, relation: &mut TableFactor) -> Result<()> {
+    fn collect(&mut self, relation: &mut TableFactor) -> Result<()> {
         restore_version_clause(relation);
         let normalize = |ident| expressions::name(self.state, ident);
         self.searched
@@ -120,11 +120,11 @@ impl<'a> Wanted<'a> {
     }
 }
 
-impl VisitorMut for Wanted<'_> {
+impl VisitorMut for References<'_> {
     type Break = DataFusionError;
 
     fn pre_visit_table_factor(&mut self, relation: &mut TableFactor) -> ControlFlow<Self::Break> {
-        self.note(relation)
+        self.collect(relation)
             .map_or_else(ControlFlow::Break, ControlFlow::Continue)
     }
 
@@ -199,7 +199,7 @@ impl RelationPlanner for OldVersions {
 
 /// A scan of `source`, which the query knows as `alias` or else as `name`.
 ///
-/// DataFusion takes scans of one name for the same rows, and then runs only one of two subqueries.
+/// `TableScan::eq` of DataFusion 54 compares names and not sources, so subqueries can be merged wrongly.
 /// So the scan itself gets a `unique` name, which no source with other rows may have.
 pub(super) fn plan_scan(
     source: Arc<dyn TableSource>,

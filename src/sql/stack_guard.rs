@@ -34,12 +34,12 @@ const SHALLOW_PLAN: usize = 160;
 /// Address space only: pages that are not reached are never touched.
 const STACK_BYTES: usize = 256 << 20;
 
-/// Whether a session has a deep view or prepared statement, which a short statement can name.
+/// Whether a session has a deep view or prepared statement. If so, a short statement can be deep.
 #[derive(Debug, Default)]
 pub(crate) struct DeepDefinitions(AtomicBool);
 
 impl DeepDefinitions {
-    /// Notes that a plan of this depth is being kept.
+    /// Records the depth of a plan that the session stores.
     pub(super) fn note(state: &SessionState, depth: usize) {
         if let Some(found) = state.config().get_extension::<Self>() {
             found.0.fetch_or(depth > SHALLOW_PLAN, Ordering::Relaxed);
@@ -66,16 +66,16 @@ pub(super) async fn on_stack<T>(depth: usize, work: impl Future<Output = T>) -> 
     poll_fn(|context| with_stack(depth, || work.as_mut().poll(context))).await
 }
 
-/// `plan` as a frame that any thread can collect, unless it is past the limits.
+/// Checks `plan` against the limits, and returns a frame that a default stack can collect.
 pub(super) fn frame(state: SessionState, plan: LogicalPlan) -> Result<DataFrame> {
-    // The caller has to reach the parameters to give them values.
+    // Wrapping the plan would hide its parameters from `DataFrame::with_param_values`.
     if limits::check_plan(&plan)? <= SHALLOW_PLAN || !plan.get_parameter_names()?.is_empty() {
         return Ok(DataFrame::new(state, plan));
     }
     let analyzer = state.analyzer();
     let analyzed = analyzer.execute_and_check(plan.clone(), state.config_options(), |_, _| {})?;
     let (mut fields, mut columns) = (Vec::new(), Vec::new());
-    // Columns of different tables may share a name.
+    // The wrapper's columns are numbered, because those of different tables may share a name.
     for (at, (table, field)) in analyzed.schema().iter().enumerate() {
         let numbered = Field::clone(field).with_name(at.to_string());
         let column = Expr::Column(Column::from_name(numbered.name()));
@@ -93,7 +93,7 @@ pub(super) fn frame(state: SessionState, plan: LogicalPlan) -> Result<DataFrame>
     Ok(DataFrame::new(state, rows.build()?))
 }
 
-/// The tasks that a plan spawns stay on the runtime that started it.
+/// A runtime with large stacks. The tasks that a plan spawns run on it too.
 fn threads() -> Result<Handle> {
     static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(|| {
         Builder::new_multi_thread()
@@ -108,7 +108,7 @@ fn threads() -> Result<Handle> {
     }
 }
 
-/// Dropping a plan recurses too.
+/// Drops its frame on a large stack, because dropping a plan recurses too.
 struct DeepFrame(Option<DataFrame>);
 
 impl Drop for DeepFrame {

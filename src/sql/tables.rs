@@ -87,7 +87,7 @@ fn is_taken(error: &datafusion::error::DataFusionError) -> bool {
     }
 }
 
-/// What the table is, and its first rows.
+/// The table's definition, and the plan of its first rows.
 async fn define(
     state: &mut SessionState,
     table: CreateTable,
@@ -142,8 +142,8 @@ async fn define(
     Ok((definition, rows))
 }
 
-/// DataFusion names an expression such as `sum(t.v)`, and a stored name cannot have a dot. Then the
-/// expressions are named as they were written.
+/// Plans the query of `CREATE TABLE .. AS`. A stored name cannot have a dot, so if DataFusion gives
+/// a column a name such as `sum(t.v)`, the columns are named after their SQL text instead.
 async fn plan_query(state: &mut SessionState, mut query: Box<ast::Query>) -> Result<LogicalPlan> {
     let statement = |query| Statement::Statement(Box::new(ast::Statement::Query(query)));
     limits::check_tree(&query)?;

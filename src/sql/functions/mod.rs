@@ -1,8 +1,8 @@
 //! The `lance_*` table functions.
 //!
 //! DataFusion calls a table function synchronously and refuses named arguments. [`Relations`] sees
-//! the call first, and passes each name on as a column before its value. An alias would be
-//! simplified away.
+//! the call first, and passes `k => 5` on as two arguments: the column `k`, then `5`. It cannot use
+//! an alias, which the simplifier would remove.
 
 mod arguments;
 mod listings;
@@ -173,7 +173,7 @@ impl RelationPlanner for Relations {
             TableFactor::Table { alias, .. } | TableFactor::Function { alias, .. } => alias,
             _ => None,
         };
-        // That would put a projection between a search and the WHERE that should apply before it.
+        // Renaming would put a projection between a search and the WHERE that should apply before it.
         if alias
             .as_ref()
             .is_some_and(|alias| !alias.columns.is_empty())

@@ -15,7 +15,7 @@ use crate::error::without_credentials;
 use crate::{LanceTableProvider, Search, catalog};
 
 /// The tables that a statement searches, by the text that names them. `lance_sql` opens them
-/// before planning starts, because a table function cannot wait.
+/// before planning starts, because a table function is synchronous.
 #[derive(Debug, Default)]
 pub(in crate::sql) struct SearchedTables(pub(in crate::sql) HashMap<String, LanceTableProvider>);
 
@@ -115,7 +115,7 @@ fn searched(session: &dyn Session, name: &str) -> Result<LanceTableProvider> {
     if let Some(table) = opened.as_ref().and_then(|tables| tables.0.get(name)) {
         return Ok(table.clone());
     }
-    // A registered provider is found without waiting.
+    // The lookup of a registered provider does no I/O, so its future is ready at once.
     let state = session_state(session)?;
     let reference = catalog::name_from_text(state, name);
     let found = catalog::is_registered(state, &reference)

@@ -29,7 +29,7 @@ pub(super) fn parse(
     let (mut partitioned_by, mut order, mut settings) = (None, None, None);
     loop {
         if accept_any(parser, &["USING LANCE", "STORED AS LANCE"]) {
-            // That is what every table of this schema is.
+            // Every table of a Lance schema is stored that way.
         } else if accept_any(parser, &["PARTITIONED BY", "PARTITION BY"]) {
             let keys = parenthesized(parser, partition)?;
             set_once(&mut partitioned_by, keys, "PARTITIONED BY")?;

@@ -1,6 +1,6 @@
 //! Turns the text of one statement into a [`Command`].
 //!
-//! The text is tokenized once. Clauses that DataFusion's parser lacks are respelled in the tokens,
+//! The text is tokenized once. Clauses that DataFusion's parser lacks are rewritten in the tokens,
 //! statements that it lacks are parsed here, and everything else is left to it.
 
 mod create;
@@ -22,7 +22,8 @@ pub(super) use token_rewrite::restore_version_clause;
 use super::limits;
 use crate::options::StatementOptions;
 
-const START_BYTES: usize = 256 << 10;
+/// How much of a long statement is checked for depth before the rest is tokenized.
+const PREFIX_BYTES: usize = 256 << 10;
 
 /// One parsed statement.
 pub(super) enum Command {
@@ -130,10 +131,10 @@ impl Tokens {
             tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
             (tokens, outcome)
         };
-        // Tokens take up to 90 times the memory of their text, so a long statement that is too deep
-        // is refused on its start alone if possible. That may end inside a token.
-        if sql.len() > START_BYTES {
-            limits::check_tokens(&tokenize(&sql[..sql.floor_char_boundary(START_BYTES)]).0)?;
+        // Tokens take up to 90 times the memory of their text, so check a prefix of a long statement
+        // first. The prefix may end inside a token, so its tokenizer error is ignored.
+        if sql.len() > PREFIX_BYTES {
+            limits::check_tokens(&tokenize(&sql[..sql.floor_char_boundary(PREFIX_BYTES)]).0)?;
         }
         let (tokens, outcome) = tokenize(sql);
         outcome.map_err(ParserError::from)?;
@@ -184,7 +185,7 @@ impl Tokens {
             .build()?
             .parse_statements();
         let mut statements = match statements {
-            // The user did not write this token.
+            // That `=>` comes from the token rewrite, and would puzzle the user.
             Err(error) if has_version_clause && error.to_string().contains("found: =>") => {
                 return plan_err!(
                     "a version clause follows the name of a table that is read, before any alias"

@@ -1,4 +1,4 @@
-//! Respells, in the tokens, the clauses that DataFusion's parser refuses or is slow on.
+//! Rewrites, in the tokens, the clauses that DataFusion's parser refuses or is slow on.
 //!
 //! `t VERSION AS OF x` only parses in dialects that differ in much else, and there not with a tag.
 //! So it passes through the parser as `t(marker => x)`, and is put back in the syntax tree.
@@ -26,7 +26,7 @@ const SPELLINGS: [(&str, &str); 6] = [
     ("FOR SYSTEM_TIME AS OF", TIMESTAMP),
 ];
 
-/// The parser's tokens, with each version clause spelled as an argument of its table.
+/// The parser's tokens, with each version clause rewritten as an argument of its table.
 pub(super) fn version_clauses(mut parser: Parser) -> Result<Vec<TokenWithSpan>, ParserError> {
     let mut tokens = Vec::new();
     while parser.peek_token_ref().token != Token::EOF {
@@ -59,7 +59,7 @@ fn version_clause(parser: &Parser) -> Option<(&'static str, &'static str)> {
     value_follows.then_some((phrase, marker))
 }
 
-/// Whether [`version_clauses`] put `token` in.
+/// Whether `token` is a marker that [`version_clauses`] inserted.
 pub(super) fn is_version_marker(token: &TokenWithSpan) -> bool {
     is_word(&token.token, VERSION) || is_word(&token.token, TIMESTAMP)
 }
@@ -127,20 +127,20 @@ pub(super) fn buckets(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     tokens
 }
 
-/// Spells a MERGE's `UPDATE SET *` and `INSERT *` with a column named `*`, which the planner of
+/// Rewrites a MERGE's `UPDATE SET *` and `INSERT *` with a column named `*`, which the planner of
 /// MERGE takes to mean every column.
 pub(super) fn merge_wildcards(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     let (star, null) = (
         Token::make_word("*", Some('"')),
         Token::make_keyword("NULL"),
     );
-    let mut respelled: Vec<TokenWithSpan> = Vec::with_capacity(tokens.len());
+    let mut rewritten: Vec<TokenWithSpan> = Vec::with_capacity(tokens.len());
     for token in tokens {
         let follows = |first: &str, second: &str| {
             token.token == Token::Mul
-                && matches!(respelled.as_slice(), [.., a, b] if is_word(&a.token, first) && is_word(&b.token, second))
+                && matches!(rewritten.as_slice(), [.., a, b] if is_word(&a.token, first) && is_word(&b.token, second))
         };
-        let spelling = if follows("UPDATE", "SET") {
+        let replacement = if follows("UPDATE", "SET") {
             vec![star.clone(), Token::Eq, null.clone()]
         } else if follows("THEN", "INSERT") {
             let (open, close) = (Token::LParen, Token::RParen);
@@ -154,16 +154,16 @@ pub(super) fn merge_wildcards(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> 
                 close,
             ]
         } else {
-            respelled.push(token);
+            rewritten.push(token);
             continue;
         };
-        respelled.extend(
-            spelling
+        rewritten.extend(
+            replacement
                 .into_iter()
-                .map(|spelled| TokenWithSpan::new(spelled, token.span)),
+                .map(|new| TokenWithSpan::new(new, token.span)),
         );
     }
-    respelled
+    rewritten
 }
 
 /// Joins the query vector of each search into one string, if it is a list of plain numbers. Planning
