@@ -116,7 +116,19 @@ pub(crate) fn without_credentials(location: &str) -> String {
     let Some((scheme, rest)) = location.split_once("://") else {
         return location.to_owned();
     };
-    let rest = rest.split('?').next().unwrap_or(rest);
+    let rest = match rest.split_once('?') {
+        None => rest,
+        // The `?` is part of a password, because what stands before it is no host and port.
+        Some((start, end))
+            if !start.contains(['/', '@', '['])
+                && (start.split_once(':'))
+                    .is_some_and(|(_, port)| port.parse::<u16>().is_err())
+                && let Some((_, host)) = end.split_once('@') =>
+        {
+            host.split('?').next().unwrap_or(host)
+        }
+        Some((start, _)) => start,
+    };
     match rest.rsplit_once('@') {
         Some((user, host)) if user.contains(':') => format!("{scheme}://{host}"),
         _ => format!("{scheme}://{rest}"),
@@ -151,6 +163,7 @@ mod tests {
     fn locations_lose_their_secrets() {
         for (given, shown) in [
             ("s3://key:se/cret@bucket/t", "s3://bucket/t"),
+            ("s3://key:se?cret@bucket/t?a=b", "s3://bucket/t"),
             ("az://box/t?sig=secret", "az://box/t"),
             ("abfss://box@account/t", "abfss://box@account/t"),
             ("/data/a:b@c?.lance", "/data/a:b@c?.lance"),

@@ -130,6 +130,7 @@ pub use provider::LanceTableProvider;
 pub use scan::{ScanTask, ScanTasks};
 pub use search::Search;
 pub use session::SessionContextExt;
+pub use sql::has_credentials;
 pub use table::TableVersion;
 
 /// Has the tests compile the manual's Rust.

@@ -184,17 +184,17 @@ impl LanceTableProvider {
         physical_plan::plan_insert(session, self.table(), &options, input, overwrite).await
     }
 
-    async fn refuse_delete(&self, _: &dyn Session, _: Vec<Expr>) -> Result<Plan> {
-        Err(not_installed("DELETE"))
+    async fn refuse_delete(&self, session: &dyn Session, _: Vec<Expr>) -> Result<Plan> {
+        Err(not_installed(session, "DELETE"))
     }
 
     async fn refuse_update(
         &self,
-        _: &dyn Session,
+        session: &dyn Session,
         _: Vec<(String, Expr)>,
         _: Vec<Expr>,
     ) -> Result<Plan> {
-        Err(not_installed("UPDATE"))
+        Err(not_installed(session, "UPDATE"))
     }
 
     async fn plan_truncate(&self, session: &dyn Session) -> Result<Plan> {
@@ -203,7 +203,12 @@ impl LanceTableProvider {
 }
 
 /// The error of the provider's own hooks, which are reached only without the rewrite in `dml`.
-fn not_installed(statement: &str) -> DataFusionError {
+fn not_installed(session: &dyn Session, statement: &str) -> DataFusionError {
+    if session.config_options().optimizer.max_passes == 0 {
+        return plan_datafusion_err!(
+            "{statement} on a Lance table needs the optimizer, which datafusion.optimizer.max_passes = 0 turns off"
+        );
+    }
     plan_datafusion_err!(
         "{statement} on a Lance table needs `install_lance()` on the session: without it DataFusion \
          does not pass on the whole WHERE clause, and the wrong rows could change"

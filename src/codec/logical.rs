@@ -81,6 +81,10 @@ impl LogicalExtensionCodec for LanceLogicalCodec {
             } else if let Some(target) = table.downcast_ref::<WriteTarget>() {
                 let body = serde_json::to_vec(&TargetMessage::new(target)?);
                 frame(kind::WRITE_TARGET, &body.map_err(damaged)?)
+            } else if table.is::<crate::scan::SampledTable>() {
+                return datafusion::common::not_impl_err!(
+                    "a table with TABLESAMPLE cannot be serialised"
+                );
             } else {
                 return self.inner.try_encode_table_provider(name, table, buf);
             },

@@ -74,6 +74,11 @@ impl ScanMessage {
     /// Dynamic filters are left out: they only ever save work.
     pub(super) fn new(scan: &LanceScanExec, codec: &dyn PhysicalExtensionCodec) -> Result<Self> {
         let (plan, spec) = (scan.plan(), &scan.plan().spec);
+        if plan.sample.is_some() {
+            return datafusion::common::not_impl_err!(
+                "a scan with TABLESAMPLE cannot be serialised"
+            );
+        }
         let shares = || scan.shares().iter().map(Arc::as_ref);
         let needs_filters = !plan.all_rows_match || shares().any(ShareMessage::widens);
         let filters = spec.filters.iter().filter(|_| needs_filters);

@@ -51,10 +51,8 @@ struct Planner<'a> {
     provider: LanceTableProvider,
 }
 
+/// `sql::clauses` has refused the parts of the syntax that are not read here.
 pub(super) async fn plan_merge(state: &SessionState, merge: Merge) -> Result<LogicalPlan> {
-    if merge.output.is_some() || !merge.optimizer_hints.is_empty() {
-        return not_impl_err!("MERGE takes no OUTPUT, RETURNING or hints");
-    }
     if merge.clauses.is_empty() {
         return plan_err!("MERGE needs at least one WHEN clause");
     }
@@ -121,9 +119,7 @@ impl Planner<'_> {
         let table = &self.merge.table;
         let values = match (&clause.action, side) {
             (MergeAction::Delete { .. }, Side::Both | Side::TargetOnly) => None,
-            (MergeAction::Update(update), Side::Both | Side::TargetOnly)
-                if update.update_predicate.is_none() && update.delete_predicate.is_none() =>
-            {
+            (MergeAction::Update(update), Side::Both | Side::TargetOnly) => {
                 let names = assigned_columns(self.state, table, &update.assignments)?;
                 let values = update
                     .assignments
@@ -131,9 +127,7 @@ impl Planner<'_> {
                     .map(|assignment| assignment.value.clone());
                 Some(self.values(side, names, Some(values.collect())).await?)
             }
-            (MergeAction::Insert(insert), Side::SourceOnly)
-                if insert.insert_predicate.is_none() =>
-            {
+            (MergeAction::Insert(insert), Side::SourceOnly) => {
                 let mut names = column_names(self.state, table, insert.columns.iter().collect())?;
                 if names.is_empty() {
                     names = self

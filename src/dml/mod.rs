@@ -13,5 +13,5 @@ mod subqueries;
 mod write_target;
 
 pub(crate) use rewrite::install;
-pub(crate) use statement::plan_statement;
-pub(crate) use write_target::{LanceFormat, PlanCopy, WriteTarget};
+pub(crate) use statement::{check_assignments, plan_statement};
+pub(crate) use write_target::{LanceFormat, PlanCopy, WriteTarget, is_lance_copy};

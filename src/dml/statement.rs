@@ -9,6 +9,7 @@ use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::parser::Statement as DataFusionStatement;
 use datafusion::sql::sqlparser::ast::{
     Assignment, AssignmentTarget, Delete, FromTable, Ident, ObjectName, Statement, TableFactor,
+    Update,
 };
 
 use super::merge::{plan_merge, select};
@@ -73,6 +74,12 @@ pub(super) async fn plan_with_datafusion(
 ) -> Result<LogicalPlan> {
     let statement = DataFusionStatement::Statement(Box::new(statement));
     Box::pin(state.statement_to_plan(statement)).await
+}
+
+/// For an UPDATE that DataFusion plans alone. It takes `SET s.x` for `SET x`, and of two values for
+/// one column it keeps the last.
+pub(crate) fn check_assignments(state: &SessionState, update: &Update) -> Result<()> {
+    assigned_columns(state, &update.table.relation, &update.assignments).map(drop)
 }
 
 /// The column of `table` that each assignment sets.

@@ -136,16 +136,19 @@ impl AnalyzerRule for PlanCopy {
     }
 
     fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
-        let is_lance = |copy: &CopyTo| {
-            file_type_to_format(&copy.file_type)
-                .is_ok_and(|format| format.get_ext() == LanceFormat.get_ext())
-        };
         let rewritten = plan.transform_down(|plan| match plan {
-            LogicalPlan::Copy(copy) if is_lance(&copy) => plan_copy(copy).map(Transformed::yes),
+            LogicalPlan::Copy(copy) if is_lance_copy(&copy) => {
+                plan_copy(copy).map(Transformed::yes)
+            }
             other => Ok(Transformed::no(other)),
         });
         rewritten.data()
     }
+}
+
+pub(crate) fn is_lance_copy(copy: &CopyTo) -> bool {
+    file_type_to_format(&copy.file_type)
+        .is_ok_and(|format| format.get_ext() == LanceFormat.get_ext())
 }
 
 fn plan_copy(mut copy: CopyTo) -> Result<LogicalPlan> {

@@ -2,8 +2,10 @@
 
 mod session;
 mod statement;
+mod storage;
 mod write;
 
 pub use session::LanceOptions;
 pub(crate) use statement::StatementOptions;
+pub(crate) use storage::check_storage_options;
 pub(crate) use write::{BaseRef, Settings, TableOptions, parsed, positive};

@@ -43,6 +43,7 @@ pub(super) fn write(
             "indexes",
             (!plan.indexes.is_empty()).then(|| list(plan.indexes.clone())),
         ),
+        ("sample", plan.sample.map(|size| size.to_string())),
         ("limit", spec.limit.map(|limit| limit.to_string())),
         (
             "fragments",

@@ -39,6 +39,8 @@ pub(crate) struct ScanPlan {
     pub(crate) access: Arc<AccessPlan>,
     /// Statistics show that every row of `access` passes the filters.
     pub(crate) all_rows_match: bool,
+    /// `access` is a sample, so reading more rows than it has would change the result.
+    pub(crate) sample: Option<super::SampleSize>,
     /// The names of the indexes that narrowed `access`.
     pub(super) indexes: Vec<String>,
     pub(super) sizes: Arc<[FragmentSize]>,
@@ -111,6 +113,7 @@ impl ScanPlan {
             is_pinned: false,
             spec,
             access: Arc::default(),
+            sample: None,
             indexes: Vec::new(),
             sizes: sizes.into(),
             caches,

@@ -157,7 +157,7 @@ impl ScanSource {
         }
     }
 
-    async fn plan(
+    pub(super) async fn plan(
         &self,
         session: &dyn Session,
         projection: Option<&Vec<usize>>,

@@ -107,7 +107,7 @@ impl TableProvider for SearchTable {
         };
         if !self.is_bound && filters.iter().any(is_prefilter) {
             return plan_err!(
-                "filtering a search needs the plugin: call `install_lance` on the session"
+                "filtering a search needs the plugin: call `install_lance` on the session, and keep datafusion.optimizer.max_passes above 0"
             );
         }
         Ok(vec![

@@ -16,8 +16,8 @@ use datafusion::sql::planner::{IdentNormalizer, object_name_to_table_reference};
 use datafusion::sql::sqlparser::ast::helpers::stmt_create_table::CreateTableBuilder;
 use datafusion::sql::sqlparser::ast::{self, ColumnDef, ExprWithAlias, Ident, ObjectName};
 
-use super::limits;
 use super::parse::Tokens;
+use super::{clauses, limits};
 use crate::table::check_column_count;
 
 pub(super) fn name(state: &SessionState, ident: Ident) -> String {
@@ -54,8 +54,9 @@ pub(super) async fn schema(state: &SessionState, columns: Vec<ColumnDef>) -> Res
 }
 
 /// `expr` over the columns of `schema`, with its types coerced and its constants folded.
-pub(super) fn plan(state: &SessionState, expr: ast::Expr, schema: &DFSchema) -> Result<Expr> {
+pub(super) fn plan(state: &SessionState, mut expr: ast::Expr, schema: &DFSchema) -> Result<Expr> {
     limits::check_tree(&expr)?;
+    clauses::check(state, &mut expr)?;
     let expr =
         state.create_logical_expr_from_sql_expr(ExprWithAlias { expr, alias: None }, schema)?;
     let needs_other_rows = |part: &Expr| {

@@ -24,7 +24,7 @@ const MAX_RELATIONS: usize = 2_000;
 /// Joins, filters, projections and so on, stacked on one another.
 const MAX_PLAN_DEPTH: usize = 128;
 /// Lists and structs inside one another in a type, and `[]` after a value.
-const MAX_TYPE_DEPTH: usize = 32;
+pub(super) const MAX_TYPE_DEPTH: usize = 32;
 /// The bound on tokens, loose enough that it refuses no usual expression of the permitted depth.
 const MAX_TOKEN_DEPTH: usize = 20 * MAX_EXPRESSION_DEPTH;
 /// The levels of all the expressions on one path through a plan, which the optimizer may merge.
@@ -48,7 +48,7 @@ fn too_deep() -> DataFusionError {
     )
 }
 
-fn type_too_deep() -> DataFusionError {
+pub(super) fn type_too_deep() -> DataFusionError {
     plan_datafusion_err!("a type or a run of [] is too deep; the limit is {MAX_TYPE_DEPTH}")
 }
 

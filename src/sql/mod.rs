@@ -2,6 +2,7 @@
 //! this crate plans the others.
 
 mod alter;
+mod clauses;
 mod expressions;
 mod functions;
 mod indexes;
@@ -9,15 +10,19 @@ mod limits;
 mod maintenance;
 mod parse;
 mod relations;
+mod sample;
+mod secrets;
 mod settings;
 mod stack_guard;
 mod tables;
+mod types;
 mod versions;
 
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
-use datafusion::common::{DFSchema, TableReference, plan_err};
+use datafusion::common::{DFSchema, SchemaReference, TableReference, plan_err};
+use datafusion::config::CatalogOptions;
 use datafusion::error::Result;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::dml::InsertOp;
@@ -29,6 +34,7 @@ use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
 use datafusion::sql::parser::Statement;
 use datafusion::sql::sqlparser::ast::{self, ObjectName};
 
+pub use self::secrets::has_credentials;
 pub(crate) use self::stack_guard::DeepDefinitions;
 use crate::error::without_credentials;
 use crate::{LanceOptions, catalog, dml, search};
@@ -71,7 +77,9 @@ pub(crate) async fn run(
         true => usize::MAX,
         false => tokens.depth(),
     };
-    stack_guard::on_stack(depth, Box::pin(dispatch(context, state, tokens, allowed))).await
+    let frame =
+        stack_guard::on_stack(depth, Box::pin(dispatch(context, state, tokens, allowed))).await;
+    frame.map_err(|error| secrets::hide_in_error(error, sql))
 }
 
 async fn dispatch(
@@ -84,7 +92,9 @@ async fn dispatch(
         let name = expressions::table_name(&state, name.clone());
         name.is_ok_and(|name| catalog::lance_schema(&state, &name).is_some())
     };
-    let result = match tokens.parse(&state.config_options().sql_parser, is_lance)? {
+    let command = tokens.parse(&state.config_options().sql_parser, is_lance)?;
+    clauses::check_command(&command)?;
+    let result = match command {
         Command::DataFusion(statement) => {
             return Box::pin(through_datafusion(context, state, *statement, allowed)).await;
         }
@@ -129,6 +139,7 @@ async fn through_datafusion(
     }
     let plan = plan(&state, statement).await?;
     allowed.verify_plan(&plan)?;
+    let plan = secrets::hide_in_plan(&state, plan)?;
     if !matches!(plan, LogicalPlan::Ddl(_) | LogicalPlan::Statement(_)) {
         return stack_guard::frame(state, plan);
     }
@@ -161,11 +172,45 @@ async fn through_datafusion(
                 table.name
             );
         }
+        LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(table))
+            if expects_lasting_tables(&state) =>
+        {
+            return plan_err!(
+                "table '{}' would be kept in memory and lost when the session ends, because its schema is not a Lance folder; create it in a schema that is one",
+                table.name
+            );
+        }
+        LogicalPlan::Ddl(DdlStatement::DropCatalogSchema(drop))
+            if drop.cascade && is_lance_schema(&state, &drop.name) =>
+        {
+            return plan_err!(
+                "DROP SCHEMA .. CASCADE is not supported on the Lance folder '{}': it would leave the datasets; use DROP TABLE",
+                drop.name
+            );
+        }
         _ => {}
     }
     // For EXECUTE this returns the prepared plan, which may be deep.
     let (state, plan) = context.execute_logical_plan(plan).await?.into_parts();
     stack_guard::frame(state, plan)
+}
+
+/// Whether the default schema is a Lance folder, or was until a `SET` chose another.
+fn expects_lasting_tables(state: &SessionState) -> bool {
+    let initial = CatalogOptions::default();
+    let tables = [
+        TableReference::bare(""),
+        TableReference::full(initial.default_catalog, initial.default_schema, ""),
+    ];
+    (tables.iter()).any(|table| catalog::lance_schema(state, table).is_some())
+}
+
+fn is_lance_schema(state: &SessionState, schema: &SchemaReference) -> bool {
+    let table = match schema.clone() {
+        SchemaReference::Bare { schema } => TableReference::partial(schema, ""),
+        SchemaReference::Full { schema, catalog } => TableReference::full(catalog, schema, ""),
+    };
+    catalog::lance_schema(state, &table).is_some()
 }
 
 async fn plan(state: &SessionState, statement: Statement) -> Result<LogicalPlan> {

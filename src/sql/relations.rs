@@ -20,25 +20,33 @@ use datafusion::sql::sqlparser::ast::{
 
 use super::functions::{self, SearchedTables};
 use super::parse::restore_version_clause;
-use super::{expressions, limits, versions};
+use super::{clauses, expressions, limits, secrets, versions};
 use crate::error::without_credentials;
 use crate::{LanceTableProvider, catalog};
 
-/// Checks `statement` against the limits, and gives `state` what it needs to plan it.
+/// Checks the size and the clauses of `statement`, and gives `state` what it needs to plan it.
 pub(super) async fn open(state: &mut SessionState, mut statement: &mut Statement) -> Result<()> {
     while let Statement::Explain(explain) = statement {
+        clauses::check_explain(explain)?;
         statement = &mut explain.statement;
     }
     let references = match statement {
         Statement::Statement(statement) => References::of(state, statement)?,
-        Statement::CopyTo(copy) => match &mut copy.source {
-            CopyToSource::Query(query) => References::of(state, query)?,
-            CopyToSource::Relation(_) => return Ok(()),
-        },
+        Statement::CopyTo(copy) => {
+            clauses::check_copy(state, copy)?;
+            match &mut copy.source {
+                CopyToSource::Query(query) => References::of(state, query)?,
+                CopyToSource::Relation(_) => return Ok(()),
+            }
+        }
         Statement::CreateExternalTable(table) => {
             crate::table::check_column_count(table.columns.len())?;
             limits::check_tree(&table.columns)?;
-            return limits::check_tree(&table.order_exprs);
+            limits::check_tree(&table.constraints)?;
+            limits::check_tree(&table.order_exprs)?;
+            clauses::check_external_table(table)?;
+            clauses::check(state, &mut table.columns)?;
+            return clauses::check(state, &mut table.order_exprs);
         }
         Statement::Explain(_) | Statement::Reset(_) => return Ok(()),
     };
@@ -90,14 +98,17 @@ impl<'a> References<'a> {
             ctes: HashSet::new(),
             shows_tables: false,
         };
-        match VisitMut::visit(tree, &mut references) {
-            ControlFlow::Continue(()) => Ok(references),
-            ControlFlow::Break(error) => Err(error),
+        if let ControlFlow::Break(error) = VisitMut::visit(tree, &mut references) {
+            return Err(error);
         }
+        // Only now, because a version clause looked like a list of arguments until that visit.
+        clauses::check(state, tree)?;
+        Ok(references)
     }
 
     fn collect(&mut self, relation: &mut TableFactor) -> Result<()> {
         restore_version_clause(relation);
+        secrets::alias_path(relation);
         let normalize = |ident| expressions::name(self.state, ident);
         self.searched
             .extend(functions::searched_table(relation, &normalize));
@@ -179,6 +190,8 @@ impl RelationPlanner for OldVersions {
             name,
             alias,
             version: Some(version),
+            // The planner of samples asks again without it.
+            sample: None,
             ..
         } = &relation
         {

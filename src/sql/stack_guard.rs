@@ -53,7 +53,7 @@ impl DeepDefinitions {
 }
 
 /// Calls `work` on a stack that fits a statement whose tokens are `depth` deep.
-fn with_stack<T>(depth: usize, work: impl FnOnce() -> T) -> T {
+pub(super) fn with_stack<T>(depth: usize, work: impl FnOnce() -> T) -> T {
     if depth <= SHALLOW_TOKENS {
         return work();
     }

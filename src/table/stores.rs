@@ -83,6 +83,7 @@ impl Location {
             ));
         }
         let store_params = params.store_params.clone().unwrap_or_default();
+        crate::options::check_storage_options(url.scheme(), store_params.storage_options())?;
         let resolved = ObjectStore::from_uri_and_params(registry, uri, &store_params);
         let (store, root) = Box::pin(resolved).await.at(uri)?;
         let commit_handler = match (&params.commit_handler, url.scheme()) {

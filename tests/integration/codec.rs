@@ -196,6 +196,26 @@ async fn every_task_reads_the_planned_version_and_no_other_table() {
     );
 }
 
+/// The codec joins scattered ranges, which would add rows to a sample.
+#[tokio::test]
+async fn a_sample_is_refused() {
+    let tables = Tables::new().await;
+    let frame = tables
+        .ctx
+        .lance_sql("SELECT id FROM t TABLESAMPLE (10 PERCENT)")
+        .await
+        .unwrap();
+    let physical = frame.create_physical_plan().await.unwrap();
+    let logical = frame.into_optimized_plan().unwrap();
+    for bytes in [
+        physical_plan_to_bytes_with_extension_codec(physical, &LancePhysicalCodec::default()),
+        logical_plan_to_bytes_with_extension_codec(&logical, &LanceLogicalCodec::default()),
+    ] {
+        let error = bytes.unwrap_err().to_string();
+        assert!(error.contains("TABLESAMPLE"), "{error}");
+    }
+}
+
 #[tokio::test]
 async fn a_write_that_runs_twice_commits_once() {
     let tables = Tables::empty().await;

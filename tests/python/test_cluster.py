@@ -149,6 +149,7 @@ def test_statements_give_the_same_rows_wherever_they_run(db, cluster, hash_joins
         SELECT max(r) FROM (SELECT sum(id) OVER (PARTITION BY s ORDER BY id) AS r FROM t);
         SELECT k FROM t INTERSECT SELECT k FROM u ORDER BY 1;
         SELECT count(*) FROM (SELECT k FROM t UNION ALL SELECT k FROM u) WHERE k > 1;
+        SELECT count(*), sum(id) FROM t TABLESAMPLE (1 PERCENT) REPEATABLE (1);
         SELECT count(*) FROM t JOIN 'f.csv' f ON t.k = f.k;
         SELECT id FROM lance_vector_search(t, v, [70.2, 1], k => 3) WHERE s = 'w1';
         WITH RECURSIVE r AS (SELECT min(k) AS n FROM u UNION ALL SELECT n + 1 FROM r WHERE n < 2)

@@ -112,6 +112,19 @@ def test_history_lasts_and_keeps_no_secret(db, start):
     start().run(UP + UP + "\r", then="| 42")
 
 
+def test_history_tells_a_credential_from_a_column(db, start):
+    harmless = "SELECT 'options' AS secret_key, 40 + 2 AS token;"
+    shell = start()
+    shell.run(harmless + "\r", then="| 42")
+    shell.run("CREATE TABLE t (a INT) WITH (aws_secret_access_key = 'hunter2');\r", then="Done")
+    shell.run("\\d mem://key:hunter2@bucket/t.lance\r", then="Error")
+    shell.process.send("\\q\r")
+    assert shell.exit_code() == 0
+    history = (db.path / ".lance_sql_history").read_text()
+    assert harmless in history
+    assert "hunter2" not in history
+
+
 def test_ctrl_c_cancels_a_write_that_shows_progress(db, start):
     db.sql("CREATE TABLE t (value BIGINT)")
     shell = start()

@@ -23,7 +23,7 @@ use datafusion::sql::sqlparser::ast::{
     self, FunctionArg, FunctionArgExpr, ObjectName, TableFactor,
 };
 
-use super::relations;
+use super::{clauses, relations, sample};
 use listings::Listing;
 use search::SearchFunction;
 pub(super) use search::SearchedTables;
@@ -69,6 +69,10 @@ fn call(relation: &TableFactor) -> Option<(&'static str, &[FunctionArg])> {
         names().find(|function| is_named(name, function))?,
         arguments,
     ))
+}
+
+pub(super) fn is_call(relation: &TableFactor) -> bool {
+    call(relation).is_some()
 }
 
 /// The name of the argument, if it has one, and its value.
@@ -131,8 +135,8 @@ fn session_state(session: &dyn Session) -> Result<&SessionState> {
     })
 }
 
-/// Plans calls of the functions. Being the last planner, it also refuses a version clause that no
-/// other took, which DataFusion would drop.
+/// Plans calls of the functions, and samples. Being the last planner, it also refuses the clauses of
+/// a table that no other took and DataFusion would drop. That covers `SessionContext::sql` too.
 #[derive(Debug)]
 pub(super) struct Relations;
 
@@ -142,6 +146,11 @@ impl RelationPlanner for Relations {
         relation: TableFactor,
         context: &mut dyn RelationPlannerContext,
     ) -> Result<RelationPlanning> {
+        clauses::check_table(&relation)?;
+        let relation = match sample::plan(relation, context)? {
+            RelationPlanning::Original(relation) => *relation,
+            planned => return Ok(planned),
+        };
         if let TableFactor::Table {
             version: Some(version),
             ..

@@ -246,6 +246,10 @@ fn index_head(parser: &mut Parser, lower_case: bool) -> Parsed<Option<CreateInde
         return Ok(None);
     }
     let if_not_exists = accept(parser, "IF NOT EXISTS");
+    if or_replace && if_not_exists {
+        let message = "OR REPLACE and IF NOT EXISTS exclude each other";
+        return Err(ParserError::ParserError(message.to_owned()));
+    }
     let is_named = !peek_phrase(parser, "ON");
     Ok(Some(CreateIndex {
         name: is_named.then(|| name(parser, lower_case)).transpose()?,

@@ -98,13 +98,13 @@ async fn long_flat_lists_are_not_deep() {
     db.context.lance_sql(&sql).await.unwrap();
 }
 
-#[tokio::test]
-async fn statements_past_a_limit_are_refused() {
-    let db = database().await;
+/// Statements on the table `t (n)`, and a part of the error that each must give.
+pub(super) fn past_a_limit() -> Vec<(String, &'static str)> {
     let deep = "an expression is too deep; the limit is 1000";
     let repeat = |text: &str, count| text.repeat(count);
     let columns = |suffix: &str| chain(10_001, ", ", |at| format!("c{at}{suffix}"));
-    for (sql, refusal) in [
+    let lists = |depth| format!("{}Int8{}", repeat("List(", depth), repeat(")", depth));
+    vec![
         (
             format!("SELECT '{}'", repeat("x", 16 << 20)),
             "the limit is 16777216",
@@ -196,7 +196,53 @@ async fn statements_past_a_limit_are_refused() {
             format!("CREATE TABLE u ({})", columns(" INT")),
             "the limit is 10000",
         ),
-    ] {
+        (
+            format!("SELECT arrow_cast(NULL, '{}')", lists(33)),
+            "the limit is 32",
+        ),
+        (
+            format!("SELECT arrow_cast(NULL, '{}')", lists(100_000)),
+            "the limit is 32",
+        ),
+        (
+            format!("SELECT ARROW_TRY_CAST(NULL, ($${}$$))", lists(10_000)),
+            "the limit is 32",
+        ),
+        (
+            format!("SELECT arrow_cast(NULL, '{}')", repeat("List(", 10_000)),
+            "Unsupported type",
+        ),
+        (
+            format!(
+                "SELECT arrow_cast(NULL, '{}Int8{}')",
+                repeat("Struct(\")\": ", 5_000),
+                repeat(")", 5_000)
+            ),
+            "the limit is 32",
+        ),
+        (
+            format!(
+                "ALTER TABLE t ADD c INT DEFAULT arrow_cast(NULL, '{}')",
+                lists(5_000)
+            ),
+            "the limit is 32",
+        ),
+        (
+            "SELECT * FROM range(arrow_cast(1, repeat('List(', 100000)))".to_owned(),
+            "constant string",
+        ),
+        (
+            format!("SELECT CAST(NULL AS ARRAY<INT{0}>{0})", repeat("[]", 20)),
+            "the limit is 32",
+        ),
+    ]
+}
+
+/// On a default stack. `capped` runs them under limits on memory and time.
+#[tokio::test]
+async fn statements_past_a_limit_are_refused() {
+    let db = database().await;
+    for (sql, refusal) in past_a_limit() {
         let error = error(&db.context, &sql).await;
         assert!(error.contains(refusal), "{sql:.80}: {error:.300}");
     }

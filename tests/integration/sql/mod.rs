@@ -1,9 +1,13 @@
 //! What the `.slt` files cannot show of the SQL surface: the Rust API, files, stores and races.
 
+#[cfg(all(feature = "cli", target_os = "linux"))]
+mod capped;
 mod catalog;
 mod checksums;
 mod limits;
+mod sample;
 mod search;
+mod secrets;
 mod upkeep;
 
 use std::collections::HashMap;

@@ -4,6 +4,7 @@ mod completion;
 
 use std::path::PathBuf;
 
+use datafusion_lance::has_credentials;
 use rustyline::error::ReadlineError;
 use rustyline::highlight::Highlighter;
 use rustyline::hint::Hinter;
@@ -49,7 +50,7 @@ pub(crate) fn run(runner: &mut Runner) -> Result<(), Failure> {
             Err(ReadlineError::Eof) => return Ok(()),
             Err(error) => return Err(error.into()),
         };
-        if !may_hold_secret(&input) && editor.add_history_entry(input.trim_end())? {
+        if !holds_secret(&input) && editor.add_history_entry(input.trim_end())? {
             let saved = history.as_ref().map(|path| editor.append_history(path));
             if let Some(Err(error)) = saved {
                 tell(&format!("Note: the history cannot be saved: {error}"));
@@ -73,12 +74,13 @@ fn history_file() -> Option<PathBuf> {
     }
 }
 
-/// Statements that set storage credentials stay out of the history.
-fn may_hold_secret(input: &str) -> bool {
-    let input = input.to_lowercase();
-    let options = ["secret", "_key", "token", "password", "service_account"];
-    let has_options = input.contains("options") || input.contains("://");
-    has_options && options.iter().any(|word| input.contains(word)) || input.contains("sig=")
+/// Input with credentials stays out of the history. The arguments of a command need no quotes.
+fn holds_secret(input: &str) -> bool {
+    let commands = input
+        .lines()
+        .filter(|line| line.trim_start().starts_with('\\'));
+    let mut arguments = commands.flat_map(str::split_whitespace);
+    has_credentials(input) || arguments.any(|argument| has_credentials(&format!("'{argument}'")))
 }
 
 /// Maps other shells' commands, such as `exit` and `.tables`, to ours.
