@@ -32,11 +32,9 @@ use roaring::RoaringTreemap;
 use crate::LanceTableProvider;
 use crate::error::Error;
 use crate::forward::forward_async;
-use crate::physical_plan::{Action, LanceChangeExec, check_bounded, state_of};
+use crate::physical_plan::{Action, InputOrder, LanceChangeExec, check_bounded, state_of};
 use crate::transaction::{Change, RowChange, StagedFiles, Target, back_off, commit};
-use crate::writer::{
-    Converter, FragmentWriter, InputOrder, RowIds, WriteMetrics, cooperative, run_all,
-};
+use crate::writer::{Converter, FragmentWriter, RowIds, WriteMetrics, cooperative, run_all};
 
 /// A column that is false for rows that only delete. The dot keeps it apart from stored columns.
 pub(super) const ADDS_ROW: &str = "change.adds_row";

@@ -18,9 +18,10 @@ use datafusion::physical_plan::{
 };
 use futures::future::BoxFuture;
 
+use super::input_order::InputOrder;
 use super::write_state::{COUNT, count_row, final_properties, with_config};
 use crate::transaction::Target;
-use crate::writer::{InputOrder, WriteMetrics};
+use crate::writer::WriteMetrics;
 
 /// What a statement does with the partitions of its input.
 pub(crate) trait Action: Send + Sync {

@@ -14,6 +14,7 @@ use lance::Dataset;
 use lance::dataset::WriteMode;
 
 use super::commit_exec::LanceCommitExec;
+use super::input_order::InputOrder;
 use super::write_exec::LanceWriteExec;
 use super::write_state::WriteState;
 use crate::options::{LanceOptions, TableOptions};
@@ -21,7 +22,7 @@ use crate::scan::LanceScanExec;
 use crate::table::stores::Location;
 use crate::table::{Table, TableDefinition};
 use crate::transaction::{Mode, Request, Target};
-use crate::writer::{Converter, InputOrder};
+use crate::writer::Converter;
 
 type Plan = Arc<dyn ExecutionPlan>;
 

@@ -2,6 +2,7 @@
 
 mod change_exec;
 mod commit_exec;
+mod input_order;
 mod insert;
 mod replace;
 mod replace_keys;
@@ -10,6 +11,7 @@ mod write_exec;
 mod write_state;
 
 pub(crate) use change_exec::{Action, LanceChangeExec, state_of};
+pub(crate) use input_order::InputOrder;
 pub(crate) use insert::{check_bounded, plan_insert, plan_nodes, plan_write, scanned_version};
 pub(crate) use replace::plan_replace;
 pub(crate) use truncate::plan_truncate;

@@ -29,6 +29,7 @@ use parking_lot::Mutex;
 use roaring::RoaringTreemap;
 
 use super::change_exec::{Action, LanceChangeExec, state_of};
+use super::input_order::InputOrder;
 use super::insert::{check_bounded, version_to_change};
 use super::replace_keys::ReplaceKeys;
 use crate::error::without_credentials;
@@ -37,8 +38,8 @@ use crate::scan::ScanSource;
 use crate::table::{TableVersion, primary_key};
 use crate::transaction::{Change, RowChange, StagedFiles, Target, commit};
 use crate::writer::{
-    Converter, FragmentWriter, InputOrder, RowIds, SpillBuffer, WriteMetrics, buffer_size,
-    converted, cooperative, run_all,
+    Converter, FragmentWriter, RowIds, SpillBuffer, WriteMetrics, buffer_size, converted,
+    cooperative, run_all,
 };
 
 pub(crate) async fn plan_replace(

@@ -11,11 +11,12 @@ use lance::Dataset;
 use lance::dataset::transaction::Operation;
 
 use super::change_exec::{Action, LanceChangeExec};
+use super::input_order::InputOrder;
 use super::insert::version_to_change;
 use crate::options::LanceOptions;
 use crate::table::{Table, fragment_sizes};
 use crate::transaction::{Change, StagedFiles, Target, commit};
-use crate::writer::{InputOrder, WriteMetrics};
+use crate::writer::WriteMetrics;
 
 pub(crate) async fn plan_truncate(
     session: &dyn Session,

@@ -18,12 +18,13 @@ use datafusion::physical_plan::{
     PlanProperties,
 };
 
+use super::input_order::InputOrder;
 use super::write_state::{
     FRAGMENTS, WriteState, final_properties, fragments_to_rows, only_child, shared_recorder,
 };
 use crate::table::Layout;
 use crate::transaction::StagedFiles;
-use crate::writer::{FragmentWriter, InputOrder, RowIds, WriteMetrics, for_staging};
+use crate::writer::{FragmentWriter, RowIds, WriteMetrics, for_staging};
 
 #[derive(Debug, Clone)]
 pub(crate) struct LanceWriteExec {
@@ -71,7 +72,7 @@ impl LanceWriteExec {
             let inputs = inputs.collect::<Result<_>>()?;
             let writers = self.properties.partitioning.partition_count();
             let metrics = WriteMetrics::new(&self.metrics, partition);
-            let stage = FragmentWriter::one_of(
+            let writer = FragmentWriter::one_of(
                 partition,
                 writers,
                 &target,
@@ -79,7 +80,7 @@ impl LanceWriteExec {
                 Arc::clone(&context),
                 metrics,
             );
-            let fragments = stage.await?.run(inputs, RowIds::New).await?;
+            let fragments = writer.await?.run(inputs, RowIds::New).await?;
             own.seal().await?;
             fragments_to_rows(partition, &fragments)
         };
@@ -119,7 +120,7 @@ impl ExecutionPlan for LanceWriteExec {
         vec![self.order.requirement(&self.input)]
     }
 
-    /// Dealing batches out to more writers would only scatter rows that came in order.
+    /// A round-robin repartition would scatter rows that came in order.
     fn benefits_from_input_partitioning(&self) -> Vec<bool> {
         vec![false]
     }

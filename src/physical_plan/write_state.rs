@@ -19,9 +19,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::WeakUnboundedSender;
 
 use super::commit_exec::LanceCommitExec;
+use super::input_order::InputOrder;
 use super::write_exec::LanceWriteExec;
 use crate::transaction::{Recorder, StagedFile, StagedFiles, Target, WriteSpec, cancelled, spec};
-use crate::writer::InputOrder;
 
 #[derive(Debug, Clone)]
 pub(crate) enum WriteState {

@@ -35,7 +35,7 @@ pub(crate) struct SearchExec {
     pub(crate) dataset: Arc<Dataset>,
     pub(crate) search: Search,
     pub(crate) verify_checksums: bool,
-    /// Gives the `_rowid` of the rows that may be found. Without it, all may.
+    /// Gives the `_rowid` of each candidate row. Without it, every row is a candidate.
     prefilter: Option<Arc<dyn ExecutionPlan>>,
     caches: Arc<ScanCaches>,
     properties: Arc<PlanProperties>,
@@ -108,7 +108,7 @@ impl SearchExec {
 }
 
 async fn collect_row_ids(mut rows: SendableRecordBatchStream) -> Result<RoaringTreemap> {
-    // A bitmap takes many values at once far faster than a treemap does.
+    // `RoaringBitmap::extend` is far faster than `RoaringTreemap::extend`.
     let mut by_upper_half = BTreeMap::<u32, RoaringBitmap>::new();
     while let Some(batch) = rows.try_next().await? {
         let row_ids = batch.columns().first();

@@ -2,7 +2,7 @@
 //!
 //! A [`Search`] is plain data. [`SearchExec`] runs it in three steps: it collects the rows that
 //! the prefilter lets through, ranks them, and reads the best ones. Lance searches its indexes.
-//! Our own scan filters and reads, so a condition or a value is here what it is in any query.
+//! Our own scan filters and reads, so conditions and values mean the same as in any query.
 
 mod exec;
 mod nearest;
@@ -178,13 +178,13 @@ impl Search {
 
     /// Refuses a search that does not fit a table of this schema, naming what is wrong.
     pub(crate) fn check(&self, schema: &Schema) -> Result<()> {
-        for (name, value, most) in [
+        for (name, value, max) in [
             ("k", Some(self.k), MAX_K),
             ("nprobes", self.nprobes, u32::MAX as usize),
             ("refine_factor", self.refine_factor, MAX_REFINE_FACTOR),
         ] {
-            if let Some(value) = value.filter(|value| !(1..=most).contains(value)) {
-                return plan_err!("{name} must be from 1 to {most}, not {value}");
+            if let Some(value) = value.filter(|value| !(1..=max).contains(value)) {
+                return plan_err!("{name} must be from 1 to {max}, not {value}");
             }
         }
         if self.fast_search && !self.use_index {

@@ -1,4 +1,4 @@
-//! Finds the nearest vectors: with Lance's index, or by reading chosen rows and measuring each.
+//! Finds the nearest vectors: with Lance's index, or by computing the distance of each candidate.
 
 use arrow::array::{ArrayRef, AsArray, Float64Array};
 use arrow::datatypes::{DataType, Field, Float32Type};
@@ -23,7 +23,7 @@ use crate::error::At;
 use crate::scan::ScanColumn;
 
 /// Bounds the memory that the addresses of many candidates take.
-const ROWS_MEASURED_AT_ONCE: usize = 1 << 20;
+const MAX_ROWS_PER_READ: usize = 1 << 20;
 
 /// The `k` rows of `query.column` that are nearest to `query.value`, nearest first.
 pub(super) async fn nearest(ranker: &Ranker<'_>, query: &Query<Vec<f64>>) -> Result<Ranking> {
@@ -105,10 +105,11 @@ struct Nearest<'a> {
 impl Nearest<'_> {
     async fn through_lance(&self) -> Result<Ranking> {
         let (ranker, search) = (self.ranker, self.ranker.search);
-        // Lance sets memory aside for this many times `k` rows.
+        // Lance allocates for this many times `k` rows.
         let factor = search.refine_factor.filter(|_| self.index.is_some());
         let factor = factor.map(|factor| factor.min(ranker.rows.div_ceil(ranker.k)));
-        // Our scan reads scattered vectors faster. But Lance chooses its probes by `k`, if it may.
+        // Refine with our scan, which reads scattered vectors faster. That needs a larger `k`, and
+        // without `nprobes` Lance would then probe more partitions.
         let own_factor = factor.filter(|_| search.nprobes.is_some());
 
         let k = ranker.k.saturating_mul(own_factor.unwrap_or(1));
@@ -122,10 +123,11 @@ impl Nearest<'_> {
             None => self.through_scanner(k, factor).await?,
         };
 
-        // Lance returns the last few candidates unmeasured, at an infinite distance.
+        // When it runs short of candidates, Lance 14.0.2's `ANNIvfSubIndexExec` returns the rest of
+        // the prefilter's rows at an infinite distance.
         if own_factor.is_some() || found.iter().any(|(_, distance)| distance.is_infinite()) {
             let addresses = found.drain(..).map(|(address, _)| address).collect();
-            self.measure(addresses, &mut found).await?;
+            self.add_distances(addresses, &mut found).await?;
         }
         keep_nearest(&mut found, ranker.k);
         Ok(found)
@@ -188,18 +190,18 @@ impl Nearest<'_> {
     async fn among(&self, row_ids: &RoaringTreemap) -> Result<Ranking> {
         let (mut row_ids, mut found) = (row_ids.iter(), Vec::new());
         loop {
-            let some: Vec<u64> = row_ids.by_ref().take(ROWS_MEASURED_AT_ONCE).collect();
+            let some: Vec<u64> = row_ids.by_ref().take(MAX_ROWS_PER_READ).collect();
             if some.is_empty() {
                 return Ok(found);
             }
             let addresses = self.ranker.reader.addresses(some).await?;
-            self.measure(addresses, &mut found).await?;
+            self.add_distances(addresses, &mut found).await?;
             keep_nearest(&mut found, self.ranker.k);
         }
     }
 
     /// Adds the exact distance of each row at `addresses` that has one to `found`.
-    async fn measure(&self, addresses: Vec<u64>, found: &mut Ranking) -> Result<()> {
+    async fn add_distances(&self, addresses: Vec<u64>, found: &mut Ranking) -> Result<()> {
         const NAME: &str = "vector";
         let (schema, uri) = (self.ranker.dataset().schema(), self.ranker.dataset().uri());
         let field = schema.field(self.column);

@@ -73,8 +73,8 @@ fn bind_filter(filter: Filter) -> Result<LogicalPlan> {
     }
 }
 
-/// Moves those `conditions` that it can into the searches of a `FROM` clause. Inside an alias, they
-/// know the columns by the names in `aliased`.
+/// Moves those `conditions` that it can into the searches of a `FROM` clause. Under an alias,
+/// `aliased` has the names that the conditions use for the columns.
 fn bind(
     plan: LogicalPlan,
     conditions: &mut Vec<Expr>,
@@ -93,7 +93,7 @@ fn bind(
             Ok(LogicalPlan::SubqueryAlias(alias))
         }
         (LogicalPlan::Join(mut join), _) => {
-            // On the side that an outer join pads with NULLs, a condition also judges the padding.
+            // On the side that an outer join pads with NULLs, a condition also applies to the padding.
             let (left, right) = match join.join_type {
                 JoinType::Inner => (true, true),
                 JoinType::Left | JoinType::LeftSemi | JoinType::LeftAnti => (true, false),

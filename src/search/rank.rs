@@ -73,7 +73,7 @@ pub(super) struct Ranker<'a> {
     pub(super) candidates: Option<&'a RoaringTreemap>,
     /// The rows of the table, deleted ones included. There is at least one.
     pub(super) rows: usize,
-    /// The search's, but no more than `rows`: Lance sets memory aside for all of them.
+    /// The search's `k`, capped at `rows` because Lance allocates for `k` rows.
     pub(super) k: usize,
 }
 

@@ -21,7 +21,7 @@ use crate::scan::ScanSource;
 pub(crate) struct SearchTable {
     pub(crate) table: ScanSource,
     pub(crate) search: Search,
-    /// Whether the prefilter is settled: it is the filters of this table's scan, and no others.
+    /// Whether the prefilter is final. It is then exactly the filters of this table's scan.
     pub(crate) is_bound: bool,
     schema: SchemaRef,
 }
@@ -64,7 +64,7 @@ impl SearchTable {
         Ok(Arc::new(node))
     }
 
-    /// Scans for the ids of the rows that may be found, unless all may.
+    /// A scan for the ids of the candidate rows. `None` if every row is a candidate.
     async fn plan_prefilter(
         &self,
         session: &dyn Session,
@@ -94,7 +94,7 @@ impl TableProvider for SearchTable {
         TableType::Temporary
     }
 
-    // What the optimizer offers includes conditions that it derived from joins.
+    // Nothing is accepted, because the optimizer also offers conditions that it derived from joins.
     fn supports_filters_pushdown(
         &self,
         filters: &[&Expr],

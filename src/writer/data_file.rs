@@ -1,4 +1,4 @@
-//! Writes one data file: it is encoded on a task of its own, while its feeder takes the statistics.
+//! Writes one data file: a task of its own encodes it, while the caller collects its statistics.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use uuid::Uuid;
 
-use super::fragment_writer::cooperative;
+use super::streams::cooperative;
 use crate::error::{At, Error};
 use crate::format::checksum::WrittenChecksums;
 use crate::format::encode::FileEncoder;
@@ -36,16 +36,16 @@ const BYTES_PER_COLUMN: usize = 8 << 20;
 enum Message {
     /// The permit is the batch's share of the queue.
     Rows(RecordBatch, OwnedSemaphorePermit),
-    /// The rows so far are to be written. The permit is kept until they are.
-    EndPages(OwnedSemaphorePermit),
-    /// Without it, the end of the messages means that the write was cancelled.
+    /// Write the buffered rows as pages, and then drop the permit.
+    FlushPages(OwnedSemaphorePermit),
+    /// If the channel closes without this, the write was cancelled.
     End,
 }
 
 pub(super) struct OpenFile {
     rows: UnboundedSender<Message>,
     statistics: StatsCollector,
-    hand_over: oneshot::Sender<StatsCollector>,
+    statistics_sender: oneshot::Sender<StatsCollector>,
     row_ids: Vec<u64>,
     columns: usize,
     task: ClosedFile,
@@ -74,7 +74,7 @@ impl OpenFile {
             statistics.set_bucket(column, Bucket { count, value });
         }
         let (rows, messages) = unbounded_channel();
-        let (hand_over, collected) = oneshot::channel();
+        let (statistics_sender, collected) = oneshot::channel();
         let work = write(
             Arc::clone(target),
             base,
@@ -89,7 +89,7 @@ impl OpenFile {
         Self {
             rows,
             statistics,
-            hand_over,
+            statistics_sender,
             row_ids: vec![],
             columns: target.schema.fields().len(),
             task: ClosedFile {
@@ -99,8 +99,8 @@ impl OpenFile {
         }
     }
 
-    /// Adds rows. One column more than the table has holds row ids to keep. False if the file has
-    /// failed, and closing it tells why.
+    /// Adds rows, whose extra last column, if any, has their stable row ids. False if the file has
+    /// failed; [`ClosedFile::finish`] then gives the error.
     pub(super) fn push(
         &mut self,
         mut batch: RecordBatch,
@@ -116,14 +116,14 @@ impl OpenFile {
         Ok(sent.is_ok())
     }
 
-    /// If the file has failed, its next rows or closing it tell why.
-    pub(super) fn end_pages(&self, permit: OwnedSemaphorePermit) {
-        let _ = self.rows.send(Message::EndPages(permit));
+    /// A failure is reported by the next [`Self::push`] or by [`ClosedFile::finish`].
+    pub(super) fn flush_pages(&self, permit: OwnedSemaphorePermit) {
+        let _ = self.rows.send(Message::FlushPages(permit));
     }
 
     pub(super) fn close(self) -> ClosedFile {
         // If the task has failed, it has its own error to report.
-        let _ = self.hand_over.send(self.statistics);
+        let _ = self.statistics_sender.send(self.statistics);
         let _ = self.rows.send(Message::End);
         ClosedFile {
             row_ids: self.row_ids,
@@ -229,7 +229,7 @@ async fn encode(
                 drop(permit);
                 file.push(&batch).await.at(uri)?;
             }
-            Message::EndPages(_permit) => file.end_pages().await.at(uri)?,
+            Message::FlushPages(_permit) => file.flush_pages().await.at(uri)?,
             Message::End => break,
         }
     }
@@ -242,7 +242,7 @@ async fn encode(
     finished.at(uri)
 }
 
-/// We cut the files and report on them; Lance is told to write one.
+/// Lance's own limits and progress reports are turned off, so that it writes exactly one file.
 async fn encode_with_lance(
     target: &Target,
     base: &TargetBaseInfo,
@@ -261,7 +261,7 @@ async fn encode_with_lance(
         let batch = loop {
             match messages.recv().await.ok_or_else(cancelled)? {
                 Message::Rows(batch, _) => break batch,
-                Message::EndPages(_) => {}
+                Message::FlushPages(_) => {}
                 Message::End => return Ok(None),
             }
         };

@@ -3,17 +3,28 @@
 //! Rows are converted to the table's types, arranged as its layout asks, and written to files that
 //! no reader sees until a transaction commits them.
 
+// A module imports only from those above it.
 mod convert;
-mod data_file;
-mod fragment_writer;
-mod input_order;
-mod partitioned;
-mod rolling;
+mod memory;
 mod spill;
 
+mod streams;
+
+mod data_file;
+mod sort;
+
+mod context;
+
+mod rolling;
+
+mod partitioned;
+
+mod fragment_writer;
+
+pub(crate) use context::{RowIds, WriteMetrics};
 pub(crate) use convert::Converter;
-pub(crate) use fragment_writer::{
-    FragmentWriter, RowIds, WriteMetrics, converted, cooperative, for_staging, run_all,
-};
-pub(crate) use input_order::InputOrder;
-pub(crate) use spill::{SpillBuffer, buffer_size};
+pub(crate) use fragment_writer::FragmentWriter;
+pub(crate) use memory::buffer_size;
+pub(crate) use sort::ordering;
+pub(crate) use spill::SpillBuffer;
+pub(crate) use streams::{converted, cooperative, for_staging, run_all};

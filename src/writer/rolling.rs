@@ -1,7 +1,8 @@
-//! Cuts a stream of rows into data files, in bounded memory.
+//! Splits a stream of rows into data files, in bounded memory.
 //!
-//! We cut, not Lance, so that every zone of statistics belongs to a known file. A file is still
-//! being encoded while the next one fills, so that even a single stream keeps several cores busy.
+//! The files are split here and not by Lance, so that every zone of statistics belongs to a known
+//! file. A file is still being encoded while the next one fills, so that even a single stream keeps
+//! several cores busy.
 
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
@@ -13,35 +14,35 @@ use datafusion::common::{Result, ScalarValue, internal_datafusion_err, internal_
 use lance_table::format::Fragment;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::context::WriteContext;
 use super::data_file::{ClosedFile, OpenFile};
-use super::fragment_writer::FragmentWriter;
-use super::spill::buffer_size;
+use super::memory::buffer_size;
 use crate::format::batch_bytes;
 use crate::table::has_narrow_dictionary;
 
-/// Smaller batches are joined up to this many rows or bytes before they are written.
-const JOINED_ROWS: usize = 2048;
-const JOINED_BYTES: usize = 1 << 20;
-/// The most that waits for a cutter's files to take it.
-const QUEUED_BYTES: usize = 32 << 20;
-/// The most files that all the cutters of a write have under way, unless that is fewer than two each.
-const FILES_UNDER_WAY: usize = 32;
-/// How many files that share a queue may be ending their pages at a time.
-const PAGE_ENDS_UNDER_WAY: usize = 4;
-/// The most that a file is assumed to shrink in encoding, when it is cut by size.
-const BEST_COMPRESSION: f64 = 8.0;
+/// Small batches are coalesced up to this many rows or bytes before they are written.
+const COALESCED_ROWS: usize = 2048;
+const COALESCED_BYTES: usize = 1 << 20;
+/// The most bytes that are queued for the encoders of one writer's files.
+const MAX_QUEUED_BYTES: usize = 32 << 20;
+/// The most unfinished files over all the writers of a write. Each may have two in any case.
+const MAX_UNFINISHED_FILES: usize = 32;
+/// How many files that share a queue may be flushing their pages at a time.
+const MAX_CONCURRENT_FLUSHES: usize = 4;
+/// The highest compression ratio that is assumed when files are split by size.
+const MAX_COMPRESSION: f64 = 8.0;
 
-/// Says which rows may share a file, and labels the files that they went to.
+/// Identifies a partition within one write. Rows of different partitions never share a file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
-pub(super) struct Label {
+pub(super) struct PartitionId {
     pub(super) group: usize,
     pub(super) bucket: Option<u32>,
 }
 
-impl Label {
+impl PartitionId {
     /// For the rows with `key`, whose first value is their bucket if the table has buckets.
-    pub(super) fn of(stage: &FragmentWriter, key: &[ScalarValue], group: usize) -> Self {
-        let bucket = match (stage.target.layout.bucket, key.first()) {
+    pub(super) fn of(context: &WriteContext, key: &[ScalarValue], group: usize) -> Self {
+        let bucket = match (context.target.layout.bucket, key.first()) {
             (Some(_), Some(ScalarValue::UInt32(bucket))) => *bucket,
             _ => None,
         };
@@ -50,22 +51,22 @@ impl Label {
 }
 
 pub(super) struct RollingFileWriter {
-    stage: Arc<FragmentWriter>,
-    cutters: usize,
+    context: Arc<WriteContext>,
+    writers: usize,
     buffer: usize,
     queue: Arc<Semaphore>,
     queue_bytes: u32,
     max_closing: usize,
-    label: Label,
+    partition: PartitionId,
     small: Vec<RecordBatch>,
     small_size: Size,
     open: Option<OpenFile>,
     open_size: Size,
     dictionaries: Option<NarrowDictionaries>,
-    /// Bytes in memory for each byte in a file, as last seen.
+    /// The compression ratio of the last finished file.
     compression: f64,
-    closing: VecDeque<(Label, Size, ClosedFile)>,
-    finished: Vec<(Label, Fragment)>,
+    closing: VecDeque<(PartitionId, Size, ClosedFile)>,
+    finished: Vec<(PartitionId, Fragment)>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -75,20 +76,20 @@ struct Size {
 }
 
 impl RollingFileWriter {
-    /// One of `cutters` that work side by side.
-    pub(super) fn new(stage: &Arc<FragmentWriter>, cutters: usize) -> Self {
-        let buffer = buffer_size(stage.target.settings(), &stage.context, cutters);
-        let queue_bytes = (buffer / 2).clamp(1, QUEUED_BYTES);
-        let mut fields = stage.target.schema.fields().iter();
+    /// One of `writers` that work side by side.
+    pub(super) fn new(context: &Arc<WriteContext>, writers: usize) -> Self {
+        let buffer = buffer_size(context.target.settings(), &context.task, writers);
+        let queue_bytes = (buffer / 2).clamp(1, MAX_QUEUED_BYTES);
+        let mut fields = context.target.schema.fields().iter();
         let narrow = fields.any(|field| has_narrow_dictionary(field.data_type()));
         Self {
-            stage: Arc::clone(stage),
-            cutters,
+            context: Arc::clone(context),
+            writers,
             buffer,
             queue: Arc::new(Semaphore::new(queue_bytes)),
             queue_bytes: queue_bytes as u32,
-            max_closing: (FILES_UNDER_WAY / cutters.max(1)).clamp(2, 8) - 1,
-            label: Label::default(),
+            max_closing: (MAX_UNFINISHED_FILES / writers.max(1)).clamp(2, 8) - 1,
+            partition: PartitionId::default(),
             small: vec![],
             small_size: Size::default(),
             open: None,
@@ -100,58 +101,59 @@ impl RollingFileWriter {
         }
     }
 
-    /// Another cutter, which shares this one's queue.
+    /// Another writer, which shares this one's queue.
     pub(super) fn sibling(&self) -> Self {
         Self {
             queue: Arc::clone(&self.queue),
-            ..Self::new(&self.stage, self.cutters)
+            ..Self::new(&self.context, self.writers)
         }
     }
 
-    pub(super) async fn push(&mut self, label: Label, batch: RecordBatch) -> Result<()> {
-        if label != self.label {
-            self.cut().await?;
-            self.label = label;
+    pub(super) async fn push(&mut self, partition: PartitionId, batch: RecordBatch) -> Result<()> {
+        if partition != self.partition {
+            self.roll().await?;
+            self.partition = partition;
         }
         let (rows, bytes) = (batch.num_rows(), batch_bytes(&batch));
-        if rows >= JOINED_ROWS / 2 || bytes >= JOINED_BYTES / 2 || self.dictionaries.is_some() {
+        if rows >= COALESCED_ROWS / 2 || bytes >= COALESCED_BYTES / 2 || self.dictionaries.is_some()
+        {
             self.write_small().await?;
             return self.write(batch).await;
         }
         self.small.push(batch);
         self.small_size.rows += rows;
         self.small_size.bytes += bytes;
-        if self.small_size.rows >= JOINED_ROWS || self.small_size.bytes >= JOINED_BYTES {
+        if self.small_size.rows >= COALESCED_ROWS || self.small_size.bytes >= COALESCED_BYTES {
             self.write_small().await?;
         }
         Ok(())
     }
 
-    /// Has the rows so far written as pages, so that the current file holds on to none of them.
-    pub(super) async fn end_pages(&mut self) -> Result<()> {
+    /// Tells the current file to write its buffered rows as pages.
+    pub(super) async fn flush_pages(&mut self) -> Result<()> {
         self.write_small().await?;
-        let permit = self.enqueue(self.queue_bytes as usize / PAGE_ENDS_UNDER_WAY);
+        let permit = self.enqueue(self.queue_bytes as usize / MAX_CONCURRENT_FLUSHES);
         let permit = permit.await?;
         if let Some(file) = &self.open {
-            file.end_pages(permit);
+            file.flush_pages(permit);
         }
         Ok(())
     }
 
-    /// Waits until the files of this cutter and its siblings have taken all that was sent to them.
-    pub(super) async fn catch_up(&mut self) -> Result<()> {
+    /// Waits until the queue that this writer shares with its siblings is empty.
+    pub(super) async fn drain_queue(&mut self) -> Result<()> {
         self.enqueue(usize::MAX).await.map(drop)
     }
 
-    /// Ends the current file.
-    pub(super) async fn cut(&mut self) -> Result<()> {
+    /// Closes the current file. The next rows start a new one.
+    pub(super) async fn roll(&mut self) -> Result<()> {
         self.write_small().await?;
         self.close().await
     }
 
     /// The fragments in the order of their rows.
-    pub(super) async fn finish(mut self) -> Result<Vec<(Label, Fragment)>> {
-        self.cut().await?;
+    pub(super) async fn finish(mut self) -> Result<Vec<(PartitionId, Fragment)>> {
+        self.roll().await?;
         while self.finish_oldest().await? {}
         Ok(self.finished)
     }
@@ -166,7 +168,7 @@ impl RollingFileWriter {
     }
 
     async fn write(&mut self, mut batch: RecordBatch) -> Result<()> {
-        let target = Arc::clone(&self.stage.target);
+        let target = Arc::clone(&self.context.target);
         let (max_rows, max_bytes) = (
             target.settings().max_rows_per_file,
             target.settings().max_bytes_per_file,
@@ -175,7 +177,7 @@ impl RollingFileWriter {
             let rows = batch.num_rows().min(max_rows - self.open_size.rows);
             let head = batch.slice(0, rows);
             if let Some(dictionaries) = &mut self.dictionaries
-                && !dictionaries.admit(&head)?
+                && !dictionaries.try_add(&head)?
                 && self.open.is_some()
             {
                 self.close().await?;
@@ -186,7 +188,7 @@ impl RollingFileWriter {
             if self.open_size.rows >= max_rows {
                 self.close().await?;
             } else if self.open_size.bytes as f64 >= max_bytes as f64 * self.compression {
-                // The next file is cut by how well this one compressed.
+                // Wait for this file's compression ratio, which sizes the next one.
                 self.close().await?;
                 while self.finish_oldest().await? {}
             }
@@ -199,7 +201,7 @@ impl RollingFileWriter {
         let permit = self.enqueue(bytes).await?;
         let file = match &mut self.open {
             Some(file) => file,
-            none => none.insert(self.stage.start_file(self.label.bucket, self.buffer)),
+            none => none.insert(self.context.start_file(self.partition.bucket, self.buffer)),
         };
         if !file.push(batch, permit)? {
             self.close().await?;
@@ -208,7 +210,7 @@ impl RollingFileWriter {
         }
         self.open_size.rows += rows;
         self.open_size.bytes += bytes;
-        self.stage.metrics.rows.add(rows);
+        self.context.metrics.rows.add(rows);
         Ok(())
     }
 
@@ -224,7 +226,7 @@ impl RollingFileWriter {
             return Ok(());
         };
         self.closing.push_back((
-            self.label,
+            self.partition,
             std::mem::take(&mut self.open_size),
             file.close(),
         ));
@@ -232,9 +234,9 @@ impl RollingFileWriter {
             dictionaries.0.clear();
         }
         let buffer = self.buffer;
-        let held = |(_, size, _): &(_, Size, _)| size.bytes.min(buffer);
+        let buffered = |(_, size, _): &(_, Size, _)| size.bytes.min(buffer);
         while self.closing.len() > self.max_closing
-            || self.closing.iter().map(held).sum::<usize>() > buffer
+            || self.closing.iter().map(buffered).sum::<usize>() > buffer
         {
             self.finish_oldest().await?;
         }
@@ -243,7 +245,7 @@ impl RollingFileWriter {
 
     /// False if there was no file to wait for.
     async fn finish_oldest(&mut self) -> Result<bool> {
-        let Some((label, size, file)) = self.closing.pop_front() else {
+        let Some((partition, size, file)) = self.closing.pop_front() else {
             return Ok(false);
         };
         let fragment = file.finish().await?;
@@ -253,10 +255,10 @@ impl RollingFileWriter {
             .and_then(|file| file.file_size_bytes.get())
         {
             self.compression =
-                (size.bytes as f64 / stored.get() as f64).clamp(1.0, BEST_COMPRESSION);
+                (size.bytes as f64 / stored.get() as f64).clamp(1.0, MAX_COMPRESSION);
         }
-        self.finished.push((label, fragment));
-        self.stage.metrics.files.add(1);
+        self.finished.push((partition, fragment));
+        self.context.metrics.files.add(1);
         Ok(true)
     }
 }
@@ -268,7 +270,7 @@ struct NarrowDictionaries(Vec<HashSet<ScalarValue>>);
 
 impl NarrowDictionaries {
     /// Adds the values of `batch`, and says whether they all still fit.
-    fn admit(&mut self, batch: &RecordBatch) -> Result<bool> {
+    fn try_add(&mut self, batch: &RecordBatch) -> Result<bool> {
         let mut arrays: Vec<ArrayData> = batch.columns().iter().map(|c| c.to_data()).collect();
         let (mut position, mut fits) = (0, true);
         while let Some(array) = arrays.pop() {

@@ -1,4 +1,4 @@
-//! Holds rows until they can be written: in memory up to a budget, then in one temporary file.
+//! Buffers rows until they can be written: in memory up to a budget, then in one temporary file.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom, Write};
@@ -12,28 +12,9 @@ use arrow::ipc::writer::StreamWriter;
 use datafusion::common::{Result, internal_err};
 use datafusion::execution::TaskContext;
 use datafusion::execution::disk_manager::RefCountedTempFile;
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryReservation};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use parking_lot::Mutex;
-
-use crate::options::Settings;
-
-/// The bytes that each of `sharers` may hold.
-pub(crate) fn buffer_size(settings: &Settings, context: &TaskContext, sharers: usize) -> usize {
-    const ENOUGH_TO_BE_EFFICIENT: usize = 32 << 20;
-    let (wanted, sharers) = (settings.write_buffer_size, sharers.max(1));
-    let share = (wanted / sharers).max(wanted.min(ENOUGH_TO_BE_EFFICIENT));
-    share.min(share_of_limit(context, sharers))
-}
-
-/// A write has up to three buffers at a time, and under a memory limit they together leave half of it
-/// to the query. This is what each of the `sharers` of one buffer gets.
-pub(super) fn share_of_limit(context: &TaskContext, sharers: usize) -> usize {
-    match context.memory_pool().memory_limit() {
-        MemoryLimit::Finite(limit) => limit / 6 / sharers.max(1),
-        MemoryLimit::Infinite | MemoryLimit::Unknown => usize::MAX,
-    }
-}
 
 pub(crate) struct SpillBuffer {
     runtime: Arc<RuntimeEnv>,
@@ -55,17 +36,17 @@ impl SpillBuffer {
         }
     }
 
-    /// Counts `bytes` as held in memory. False if they are too many, and it is time to spill.
+    /// Reserves `bytes` more. False if the budget or the pool refuses, and the caller has to spill.
     pub(crate) fn try_hold(&mut self, bytes: usize) -> bool {
         self.memory.size() + bytes <= self.budget && self.memory.try_grow(bytes).is_ok()
     }
 
-    /// Everything that was held has been spilled.
+    /// Frees the reservation, once the caller has written or spilled all its rows.
     pub(crate) fn release(&mut self) {
         self.memory.free();
     }
 
-    /// Writes `batches` to the file, and says where.
+    /// Appends `batches` to the file, and returns their byte range.
     pub(crate) fn spill(&mut self, batches: &[RecordBatch]) -> Result<Range<u64>> {
         let start = self.length;
         let Some(first) = batches.first() else {

@@ -19,15 +19,15 @@ use super::text::RecentSymbols;
 use crate::format::arrays::{used_bytes, without_slack};
 
 /// Pages of this size are read as fast as larger ones, and keep a writer's memory small.
-const PAGE_ROWS: usize = 1 << 18;
+const MAX_PAGE_ROWS: usize = 1 << 18;
 /// Fewer rows are not worth a task of their own.
-const FEWEST_ROWS: usize = 128;
+const MIN_PAGE_ROWS: usize = 128;
 /// Values of this size take another layout than mini-blocks.
-const WIDE_VALUE: usize = 256;
+const WIDE_VALUE_BYTES: usize = 256;
 
-pub(super) struct Column {
+pub(super) struct ColumnEncoder {
     lance: Box<dyn FieldEncoder>,
-    /// `None` if every page is Lance's to encode.
+    /// `None` if Lance encodes every page.
     flat: Option<Arc<Field>>,
     symbols: Arc<RecentSymbols>,
     /// Its position in the file.
@@ -40,7 +40,7 @@ pub(super) struct Column {
     bytes: usize,
 }
 
-impl Column {
+impl ColumnEncoder {
     pub(super) fn new(
         field: &Field,
         index: u32,
@@ -70,16 +70,16 @@ impl Column {
     pub(super) fn push(&mut self, array: &ArrayRef) -> Result<Vec<EncodeTask>> {
         if self.flat.is_none() {
             check_nested_nulls(&array.to_data())?;
-            return self.hand_to_lance(array);
+            return self.encode_with_lance(array);
         }
         let (mut started, mut start) = (vec![], 0);
         while start < array.len() {
-            let piece = array.slice(start, (array.len() - start).min(PAGE_ROWS - self.rows));
+            let piece = array.slice(start, (array.len() - start).min(MAX_PAGE_ROWS - self.rows));
             start += piece.len();
             self.rows += piece.len();
             self.bytes += used_bytes(&piece);
             self.arrays.push(piece);
-            if self.rows == PAGE_ROWS || self.bytes >= self.page_bytes {
+            if self.rows == MAX_PAGE_ROWS || self.bytes >= self.page_bytes {
                 started.extend(self.flush()?);
             }
         }
@@ -91,7 +91,7 @@ impl Column {
         let (arrays, rows) = (std::mem::take(&mut self.arrays), self.rows);
         (self.rows, self.bytes) = (0, 0);
         if let Some(field) = &self.flat
-            && rows >= FEWEST_ROWS
+            && rows >= MIN_PAGE_ROWS
             && !arrays.iter().any(has_wide_value)
             && !is_constant(&arrays)
         {
@@ -111,13 +111,13 @@ impl Column {
         }
         let mut started = vec![];
         for array in &arrays {
-            started.extend(self.hand_to_lance(array)?);
+            started.extend(self.encode_with_lance(array)?);
         }
         started.extend(self.lance.flush(&mut no_buffers())?);
         Ok(started)
     }
 
-    /// The encoding of each of the file's columns that this one has.
+    /// The encoding of each physical column of this field.
     pub(super) async fn finish(&mut self) -> Result<Vec<ColumnEncoding>> {
         let columns = self.lance.finish(&mut no_buffers()).await?.into_iter();
         let encodings = columns.map(|column| {
@@ -129,7 +129,7 @@ impl Column {
         encodings.collect()
     }
 
-    fn hand_to_lance(&mut self, array: &ArrayRef) -> Result<Vec<EncodeTask>> {
+    fn encode_with_lance(&mut self, array: &ArrayRef) -> Result<Vec<EncodeTask>> {
         let (array, first_row) = (without_slack(array), self.first_row);
         let (levels, rows) = (RepDefBuilder::default(), array.len() as u64);
         self.first_row += rows;
@@ -157,7 +157,7 @@ fn has_wide_value(array: &ArrayRef) -> bool {
         DataType::LargeBinary => array.as_binary::<i64>().offsets().lengths().max(),
         _ => None,
     };
-    longest.is_some_and(|longest| longest >= WIDE_VALUE)
+    longest.is_some_and(|longest| longest >= WIDE_VALUE_BYTES)
 }
 
 /// Lance has a layout for pages of one value, or of nothing but NULLs.
@@ -166,7 +166,7 @@ fn is_constant(arrays: &[ArrayRef]) -> bool {
         return true;
     };
     let is_same = |array: &ArrayRef| !distinct(array, &first).is_ok_and(|d| d.true_count() > 0);
-    // Most pages are told by their first rows.
-    let head = |array: &ArrayRef| array.slice(0, array.len().min(FEWEST_ROWS));
+    // Most pages already differ in their first rows.
+    let head = |array: &ArrayRef| array.slice(0, array.len().min(MIN_PAGE_ROWS));
     arrays.iter().all(|array| is_same(&head(array))) && arrays.iter().all(is_same)
 }

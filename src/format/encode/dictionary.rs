@@ -13,14 +13,14 @@ use hashbrown::HashMap;
 
 use crate::format::arrays::words;
 
-/// Whoever reads one row of a page reads its whole dictionary.
+/// Kept small, because reading one row of a page reads its whole dictionary.
 const MAX_VALUES: usize = 1 << 15;
-/// If nearly all of the first sixteenth of the rows differ, within these limits, the rest are not
-/// looked at.
-const FIRST_LOOK: (usize, usize) = (512, 4096);
+/// The bounds on the sample, which is the first sixteenth of the rows. If nearly all of its values
+/// differ, the page gets no dictionary.
+const SAMPLE_ROWS: (usize, usize) = (512, 4096);
 
 pub(super) struct Dictionary {
-    /// One for each row. What lies beneath a NULL counts as a value.
+    /// One for each row. The value in the slot of a NULL gets a code too.
     pub(super) codes: ArrayRef,
     pub(super) values: ArrayRef,
 }
@@ -34,7 +34,7 @@ impl Dictionary {
             DataType::Decimal128(..) => {
                 let arrays = Vec::from_iter(arrays.iter().map(|array| words::<i128>(array)));
                 let values = arrays.iter().map(|array| array.iter().copied());
-                let (codes, values) = number(values, rows, rows / 4)?;
+                let (codes, values) = intern(values, rows, rows / 4)?;
                 let values = Arc::new(Decimal128Array::from(values));
                 Some(Self { codes, values })
             }
@@ -48,7 +48,7 @@ impl Dictionary {
                 let width = u64::BITS - arrays.iter().fold(0_u64, all_bits).leading_zeros();
                 let limit = (rows / 8).min(1 << (width / 2).min(MAX_VALUES.ilog2()));
                 let values = arrays.iter().map(|array| array.iter().copied());
-                let (codes, values) = number(values, rows, limit)?;
+                let (codes, values) = intern(values, rows, limit)?;
                 let values = Arc::new(UInt64Array::from(values));
                 Some(Self { codes, values })
             }
@@ -66,27 +66,28 @@ fn of_bytes<O: OffsetSizeTrait>(arrays: &[ArrayRef], rows: usize) -> Option<Dict
     let values = arrays
         .iter()
         .map(|array| (0..array.len()).map(move |row| array.value(row)));
-    let (codes, values) = number(values, rows, rows / 4)?;
+    let (codes, values) = intern(values, rows, rows / 4)?;
     let values = Arc::new(GenericBinaryArray::<O>::from_iter_values(values));
     Some(Dictionary { codes, values })
 }
 
 /// Numbers the values in order of first appearance, unless there are more than `limit`.
-fn number<T: Hash + Eq + Copy>(
+fn intern<T: Hash + Eq + Copy>(
     arrays: impl Iterator<Item = impl Iterator<Item = T>>,
     rows: usize,
     limit: usize,
 ) -> Option<(ArrayRef, Vec<T>)> {
-    let (mut known, mut values) = (HashMap::<T, i32>::with_capacity(FIRST_LOOK.0), vec![]);
+    let (mut known, mut values) = (HashMap::<T, i32>::with_capacity(SAMPLE_ROWS.0), vec![]);
     let mut codes = Vec::with_capacity(rows);
-    let first_look = (rows / 16).clamp(FIRST_LOOK.0, FIRST_LOOK.1);
+    let sample_rows = (rows / 16).clamp(SAMPLE_ROWS.0, SAMPLE_ROWS.1);
     for array in arrays {
         for value in array {
             if let Some(code) = known.get(&value) {
                 codes.push(*code);
                 continue;
             }
-            let nearly_all_differ = codes.len() >= first_look && values.len() > codes.len() / 8 * 7;
+            let nearly_all_differ =
+                codes.len() >= sample_rows && values.len() > codes.len() / 8 * 7;
             if values.len() >= limit.min(MAX_VALUES) || nearly_all_differ {
                 return None;
             }

@@ -28,29 +28,29 @@ use lance_table::format::{DataFile, Fragment};
 use prost::{Message, Name};
 
 use super::decode::Any;
-use column::Column;
+use column::ColumnEncoder;
 pub(crate) use text::RecentSymbols;
 
 /// Lance starts each buffer of a page at a multiple of this.
 const BUFFER_ALIGNMENT: usize = 64;
-const PACKED_BYTES: usize = 2 << 20;
+const MAX_PACKED_BYTES: usize = 2 << 20;
 
 pub(crate) struct FileEncoder {
     file: v2_2::Writer,
     schema: Schema,
     /// One for each top-level field.
-    columns: Vec<Column>,
+    columns: Vec<ColumnEncoder>,
     /// One for each column in the file.
     metadata: Vec<ColumnMetadata>,
     /// Field ids, and their columns in the file.
     field_columns: Vec<(u32, u32)>,
     /// The pages that are being encoded, in the order of their rows.
-    under_way: Vec<EncodeTask>,
+    in_flight: Vec<EncodeTask>,
     rows: u64,
 }
 
 impl FileEncoder {
-    /// Blobs take more than pages, and are left to Lance's own writer.
+    /// Blobs are stored outside their pages, so they are left to Lance's own writer.
     pub(crate) fn supports(schema: &Schema, version: ConcreteFileVersion) -> bool {
         version == ConcreteFileVersion::V2_2
             && !(schema.fields_pre_order()).any(|field| field.is_blob() || field.is_blob_v2())
@@ -74,7 +74,9 @@ impl FileEncoder {
         for ((field, symbols), encoder) in fields.zip(encoders.field_encoders) {
             let first = count;
             count += encoder.num_columns();
-            columns.push(Column::new(field, first, encoder, symbols, page_bytes));
+            columns.push(ColumnEncoder::new(
+                field, first, encoder, symbols, page_bytes,
+            ));
         }
         Ok(Self {
             file: v2_2::create_lazy_writer(output, FileWriterOptions::default()),
@@ -82,7 +84,7 @@ impl FileEncoder {
             columns,
             metadata: vec![ColumnMetadata::default(); count as usize],
             field_columns: encoders.field_id_to_column_index,
-            under_way: vec![],
+            in_flight: vec![],
             rows: 0,
         })
     }
@@ -96,29 +98,29 @@ impl FileEncoder {
         self.rows += batch.num_rows() as u64;
         match started.is_empty() {
             true => Ok(()),
-            false => self.advance(started).await,
+            false => self.write_pages(started).await,
         }
     }
 
     /// Writes the rows so far, however few, as pages.
-    pub(crate) async fn end_pages(&mut self) -> Result<()> {
+    pub(crate) async fn flush_pages(&mut self) -> Result<()> {
         let mut started = vec![];
         for column in &mut self.columns {
             started.extend(column.flush()?);
         }
-        self.advance(started).await?;
-        self.advance(vec![]).await
+        self.write_pages(started).await?;
+        self.write_pages(vec![]).await
     }
 
     /// Ends the file, and describes it as the file `name` in the base with `base_id`.
     pub(crate) async fn finish(mut self, name: &str, base_id: Option<u32>) -> Result<Fragment> {
-        self.end_pages().await?;
+        self.flush_pages().await?;
         let mut encodings = vec![];
         for column in &mut self.columns {
             encodings.extend(column.finish().await?);
         }
         for (metadata, encoding) in self.metadata.iter_mut().zip(&encodings) {
-            metadata.encoding = Some(described(encoding));
+            metadata.encoding = Some(direct_encoding(encoding));
         }
         // This pads the last page, so that what follows it is aligned too.
         self.file.write_external_buffer(&[]).await?;
@@ -136,10 +138,10 @@ impl FileEncoder {
         })
     }
 
-    /// Writes the pages that were under way, while those just `started` are encoded.
-    async fn advance(&mut self, started: Vec<EncodeTask>) -> Result<()> {
+    /// Writes the pages that were in flight. Those just `started` are encoded meanwhile.
+    async fn write_pages(&mut self, started: Vec<EncodeTask>) -> Result<()> {
         let mut pages = vec![];
-        for task in std::mem::replace(&mut self.under_way, started) {
+        for task in std::mem::replace(&mut self.in_flight, started) {
             pages.push(task.await?);
         }
         let buffers = Vec::from_iter(pages.iter().flat_map(|page| &page.data).map(|it| &it[..]));
@@ -151,7 +153,7 @@ impl FileEncoder {
                 return Err(Error::internal("a page does not belong in its file"));
             };
             let mut entry = column_metadata::Page {
-                encoding: Some(described(&PageLayout::try_from(layout)?)),
+                encoding: Some(direct_encoding(&PageLayout::try_from(layout)?)),
                 length: page.num_rows,
                 priority: page.row_number,
                 ..Default::default()
@@ -165,11 +167,11 @@ impl FileEncoder {
         Ok(())
     }
 
-    /// Returns where each went. Small ones go together, since each write is a trip to another thread.
+    /// Returns their offsets. Small ones are written as one, since each write hops to another thread.
     async fn write_buffers(&mut self, buffers: &[&[u8]]) -> Result<Vec<u64>> {
         let padded = |buffer: &&[u8]| buffer.len().next_multiple_of(BUFFER_ALIGNMENT);
         let (mut offsets, total) = (vec![], buffers.iter().map(padded).sum());
-        if buffers.len() < 2 || total > PACKED_BYTES {
+        if buffers.len() < 2 || total > MAX_PACKED_BYTES {
             for buffer in buffers {
                 offsets.push(self.file.write_external_buffer(buffer).await?.0);
             }
@@ -186,7 +188,7 @@ impl FileEncoder {
     }
 }
 
-fn described<M: Name>(description: &M) -> pbfile::Encoding {
+fn direct_encoding<M: Name>(description: &M) -> pbfile::Encoding {
     let (type_url, value) = (M::type_url(), description.encode_to_vec());
     let encoding = Any { type_url, value }.encode_to_vec();
     let direct = pbfile::DirectEncoding { encoding };

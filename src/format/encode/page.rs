@@ -103,7 +103,7 @@ fn chunks(
     let mut bytes = Vec::<u8>::with_capacity(size + values.chunks.len() * 4 * ALIGNMENT);
     let (mut words, mut first_row) = (Vec::<u8>::new(), 0);
     let pad = |bytes: &mut Vec<u8>| bytes.resize(bytes.len().next_multiple_of(ALIGNMENT), 0);
-    let misfit = || Error::internal("a chunk does not fit in its page");
+    let overflow = || Error::internal("a chunk does not fit in its page");
     for chunk in &values.chunks {
         let start = bytes.len();
         let count = chunk.num_values(first_row as u64, rows as u64) as usize;
@@ -116,7 +116,7 @@ fn chunks(
         match &nulls {
             Some(nulls) => {
                 for size in [count, nulls.len()] {
-                    bytes.extend(u16::try_from(size).map_err(|_| misfit())?.to_le_bytes());
+                    bytes.extend(u16::try_from(size).map_err(|_| overflow())?.to_le_bytes());
                 }
             }
             None => bytes.extend([0_u8; 2]),
@@ -130,16 +130,16 @@ fn chunks(
         for (size, unread) in chunk.buffer_sizes.iter().zip(&mut unread) {
             let (buffer, rest) = (*unread)
                 .split_at_checked(*size as usize)
-                .ok_or_else(misfit)?;
+                .ok_or_else(overflow)?;
             *unread = rest;
             bytes.extend_from_slice(buffer);
             pad(&mut bytes);
         }
         let word = ((bytes.len() - start) / ALIGNMENT - 1) << 4 | usize::from(chunk.log_num_values);
-        words.extend(u32::try_from(word).map_err(|_| misfit())?.to_le_bytes());
+        words.extend(u32::try_from(word).map_err(|_| overflow())?.to_le_bytes());
     }
     if first_row != rows {
-        return Err(misfit());
+        return Err(overflow());
     }
     Ok(vec![words.into(), bytes.into()])
 }

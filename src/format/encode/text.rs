@@ -1,7 +1,7 @@
 //! Compresses a page of text with FSST, in which each byte stands for a symbol of up to eight.
 //!
 //! Lance chooses the symbols anew for each page, which takes longer than compressing a small one.
-//! Here it chooses them from a sample, and they serve a column's next pages too, in any file.
+//! Here it chooses them from a sample, and they are reused for the column's next pages, in any file.
 
 use std::sync::Arc;
 
@@ -25,9 +25,9 @@ use crate::format::decode::{ESCAPE, SymbolTable};
 /// Lance chooses no symbols for less text than this.
 const SAMPLE_BYTES: usize = 32 << 10;
 /// Symbols are chosen again after this much text.
-const SERVED_BYTES: usize = 8 << 20;
-/// And sooner, if a page takes this many times as many codes for its text as the first did.
-const WORST_FIT: f64 = 1.1;
+const MAX_REUSE_BYTES: usize = 8 << 20;
+/// They are chosen again sooner if the codes per byte of text grow by this factor.
+const MAX_RATIO_GROWTH: f64 = 1.1;
 const SLOT_BITS: u32 = 14;
 
 /// The symbols that one column of a write used last.
@@ -75,10 +75,10 @@ impl RecentSymbols {
         if bytes < SAMPLE_BYTES || text.iter().all(is_tiny) {
             return Ok(None);
         }
-        let fit = |codes: &GenericBinaryArray<O>| codes.values().len() as f64 / bytes as f64;
-        if let Some(recent) = self.take_for(bytes) {
+        let ratio = |codes: &GenericBinaryArray<O>| codes.values().len() as f64 / bytes as f64;
+        if let Some(recent) = self.reuse_for(bytes) {
             let codes = recent.symbols.encode(&text, rows, bytes)?;
-            if fit(&codes) <= recent.codes_per_byte * WORST_FIT {
+            if ratio(&codes) <= recent.codes_per_byte * MAX_RATIO_GROWTH {
                 return Ok(Some((DataBlock::from_array(codes), recent.symbols)));
             }
         }
@@ -88,13 +88,13 @@ impl RecentSymbols {
         let codes = symbols.encode(&text, rows, bytes)?;
         *self.0.lock() = Some(Recent {
             symbols: Arc::clone(&symbols),
-            codes_per_byte: fit(&codes),
-            bytes_left: SERVED_BYTES.saturating_sub(bytes),
+            codes_per_byte: ratio(&codes),
+            bytes_left: MAX_REUSE_BYTES.saturating_sub(bytes),
         });
         Ok(Some((DataBlock::from_array(codes), symbols)))
     }
 
-    fn take_for(&self, bytes: usize) -> Option<Recent> {
+    fn reuse_for(&self, bytes: usize) -> Option<Recent> {
         let mut recent = self.0.lock();
         let recent = recent.as_mut()?;
         recent.bytes_left = recent.bytes_left.checked_sub(bytes)?;
@@ -129,7 +129,7 @@ struct Symbols {
     stored: Vec<u8>,
     /// The code of the symbol of three bytes or more that starts so, by [`slot`].
     long_codes: Box<[u8; 1 << SLOT_BITS]>,
-    /// By code. The entry of [`ESCAPE`] is too long to fit any text.
+    /// By code. The entry of [`ESCAPE`] is too long to match any text.
     long: [Symbol; 256],
     /// The code and length of the best shorter symbol, by two bytes of text and by a last byte.
     pairs: Vec<[u8; 2]>,

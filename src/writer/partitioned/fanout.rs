@@ -1,4 +1,4 @@
-//! Groups the rows of one input, and holds them back until their partitions are written.
+//! Groups the rows of one input, and buffers them until their partitions are written.
 //!
 //! When the buffer is full, a group with enough rows for good pages gets a file of its own, which
 //! stays open for its later rows. The other groups are spilled.
@@ -18,21 +18,22 @@ use super::grouping::{Grouped, Grouper};
 use super::open_writers::OpenWriterLimit;
 use crate::format::batch_bytes;
 use crate::table::has_narrow_dictionary;
-use crate::writer::fragment_writer::{FragmentWriter, RowIds};
-use crate::writer::rolling::{Label, RollingFileWriter};
-use crate::writer::spill::{SpillBuffer, buffer_size};
+use crate::writer::context::{RowIds, WriteContext};
+use crate::writer::memory::buffer_size;
+use crate::writer::rolling::{PartitionId, RollingFileWriter};
+use crate::writer::spill::SpillBuffer;
 
 /// Short runs of one group are joined into batches of at most about this size.
-const GATHERED_ROWS: usize = 32 << 10;
-const GATHERED_BYTES: usize = 16 << 20;
+const MAX_GATHERED_ROWS: usize = 32 << 10;
+const MAX_GATHERED_BYTES: usize = 16 << 20;
 /// A run of this length is written as it is.
 const LONG_RUN: usize = 1024;
 /// Below this average length, copying runs row by row is faster than slicing them.
 const SHORT_RUN: usize = 24;
-/// The fewest rows that a full buffer writes to a file, as they make a page in each column.
-const EARLY_ROWS: usize = 8192;
-/// How many of an input's early files are finished at a time.
-const FINISHED_AT_ONCE: usize = 4;
+/// A full buffer spills a group with fewer rows than this, which would make poor pages.
+const MIN_FLUSHED_ROWS: usize = 8192;
+/// How many of an input's open files are finished at a time.
+const MAX_CONCURRENT_FINISHES: usize = 4;
 
 /// One input's rows that have not been written yet.
 pub(super) struct PartitionBuffer {
@@ -41,8 +42,9 @@ pub(super) struct PartitionBuffer {
     pub(super) groups: Vec<Group>,
     /// Each with its average bytes per row.
     batches: Vec<(RecordBatch, usize)>,
-    spool: SpillBuffer,
-    can_join: bool,
+    spill_buffer: SpillBuffer,
+    /// False if concatenating batches could overflow the keys of a dictionary.
+    can_concat: bool,
 }
 
 /// One input's rows of one key. In order: those written, those spilled, those in memory.
@@ -63,39 +65,39 @@ struct Run {
 
 /// Reads one input to its end.
 pub(super) struct FanoutWriter {
-    stage: Arc<FragmentWriter>,
+    context: Arc<WriteContext>,
     row_ids: RowIds,
     grouper: Grouper,
-    held: PartitionBuffer,
+    buffer: PartitionBuffer,
     /// Writes the groups that fill a whole file.
-    cutter: RollingFileWriter,
-    /// For each group its own cutter, if it has one.
-    early: Vec<Option<(Box<RollingFileWriter>, SemaphorePermit<'static>)>>,
-    early_files: OpenWriterLimit,
+    full_files: RollingFileWriter,
+    /// For each group, the writer that it was given when the buffer was full.
+    open_writers: Vec<Option<(Box<RollingFileWriter>, SemaphorePermit<'static>)>>,
+    open_limit: OpenWriterLimit,
 }
 
 impl FanoutWriter {
     /// For one of `inputs`.
-    pub(super) fn new(stage: &Arc<FragmentWriter>, inputs: usize, row_ids: RowIds) -> Self {
-        let (target, settings) = (&stage.target, stage.target.settings());
-        let budget = buffer_size(settings, &stage.context, inputs);
+    pub(super) fn new(context: &Arc<WriteContext>, inputs: usize, row_ids: RowIds) -> Self {
+        let (target, settings) = (&context.target, context.target.settings());
+        let budget = buffer_size(settings, &context.task, inputs);
         let mut fields = target.schema.fields().iter();
-        let can_join = !fields.any(|field| has_narrow_dictionary(field.data_type()));
-        let window = if can_join { budget / 4 } else { 0 };
+        let can_concat = !fields.any(|field| has_narrow_dictionary(field.data_type()));
+        let window = if can_concat { budget / 4 } else { 0 };
         Self {
-            stage: Arc::clone(stage),
+            context: Arc::clone(context),
             row_ids,
             grouper: Grouper::new(settings.max_partitions, window),
-            held: PartitionBuffer {
+            buffer: PartitionBuffer {
                 keys: vec![],
                 groups: vec![],
                 batches: vec![],
-                spool: SpillBuffer::new(&stage.context, budget),
-                can_join,
+                spill_buffer: SpillBuffer::new(&context.task, budget),
+                can_concat,
             },
-            cutter: RollingFileWriter::new(stage, inputs),
-            early: vec![],
-            early_files: OpenWriterLimit::new(stage, inputs, row_ids),
+            full_files: RollingFileWriter::new(context, inputs),
+            open_writers: vec![],
+            open_limit: OpenWriterLimit::new(context, inputs, row_ids),
         }
     }
 
@@ -104,7 +106,7 @@ impl FanoutWriter {
         mut input: SendableRecordBatchStream,
     ) -> Result<PartitionBuffer> {
         while let Some(batch) = input.try_next().await? {
-            let mut keys = self.stage.target.layout.keys(&batch)?;
+            let mut keys = self.context.target.layout.keys(&batch)?;
             if let (RowIds::Mixed, Some(ids)) = (self.row_ids, batch.columns().last()) {
                 // Lance numbers the new rows of a fragment only after those that keep their ids.
                 keys.push(Arc::new(is_null(ids)?));
@@ -121,24 +123,24 @@ impl FanoutWriter {
 
     async fn add(&mut self, Grouped { batches, runs }: Grouped) -> Result<()> {
         let groups = self.grouper.keys().len();
-        self.held.groups.resize_with(groups, Group::default);
-        self.early.resize_with(groups, || None);
-        let (first, mut bytes) = (self.held.batches.len(), 2 * runs.len() * size_of::<Run>());
+        self.buffer.groups.resize_with(groups, Group::default);
+        self.open_writers.resize_with(groups, || None);
+        let (first, mut bytes) = (self.buffer.batches.len(), 2 * runs.len() * size_of::<Run>());
         for batch in batches {
             let size = batch_bytes(&batch);
             bytes += size;
             let row_bytes = size / batch.num_rows().max(1);
-            self.held.batches.push((batch, row_bytes));
+            self.buffer.batches.push((batch, row_bytes));
         }
         for run in runs {
-            // A cutter of its own knows where the group's files end.
-            let file_rows = match self.early[run.group] {
+            // A group's own writer splits its files by itself.
+            let file_rows = match self.open_writers[run.group] {
                 Some(_) => usize::MAX,
-                None => self.stage.target.settings().max_rows_per_file,
+                None => self.context.target.settings().max_rows_per_file,
             };
             let mut rows = run.rows;
             while !rows.is_empty() {
-                let group = &mut self.held.groups[run.group];
+                let group = &mut self.buffer.groups[run.group];
                 let taken = rows.len().min(file_rows - group.unwritten_rows);
                 group.runs.push(Run {
                     batch: (first + run.batch) as u32,
@@ -148,74 +150,76 @@ impl FanoutWriter {
                 group.unwritten_rows += taken;
                 rows.start += taken;
                 if group.unwritten_rows == file_rows {
-                    let (full, label) = (std::mem::take(group), self.label(run.group));
-                    self.held.write(&full, label, &mut self.cutter).await?;
-                    self.cutter.cut().await?;
+                    let (full, partition) = (std::mem::take(group), self.partition(run.group));
+                    self.buffer
+                        .write(&full, partition, &mut self.full_files)
+                        .await?;
+                    self.full_files.roll().await?;
                 }
             }
         }
-        if !self.held.spool.try_hold(bytes) {
-            self.empty_buffer().await?;
+        if !self.buffer.spill_buffer.try_hold(bytes) {
+            self.flush_buffer().await?;
         }
         Ok(())
     }
 
-    async fn empty_buffer(&mut self) -> Result<()> {
-        for number in 0..self.held.groups.len() {
-            let group = &self.held.groups[number];
+    async fn flush_buffer(&mut self) -> Result<()> {
+        for number in 0..self.buffer.groups.len() {
+            let group = &self.buffer.groups[number];
             let in_memory: usize = group.runs.iter().map(|run| run.rows as usize).sum();
-            if self.early[number].is_none()
-                && in_memory >= EARLY_ROWS
-                && let Some(permit) = self.early_files.take()
+            if self.open_writers[number].is_none()
+                && in_memory >= MIN_FLUSHED_ROWS
+                && let Some(permit) = self.open_limit.try_acquire()
             {
-                self.early[number] = Some((Box::new(self.cutter.sibling()), permit));
+                self.open_writers[number] = Some((Box::new(self.full_files.sibling()), permit));
             }
-            if group.unwritten_rows < EARLY_ROWS || !self.write_early(number).await? {
-                self.held.spill(number)?;
+            if group.unwritten_rows < MIN_FLUSHED_ROWS || !self.write_to_open_file(number).await? {
+                self.buffer.spill(number)?;
             }
         }
-        // The last pages still hold a slice of every batch.
-        self.cutter.catch_up().await?;
-        self.held.batches.clear();
-        self.held.spool.release();
+        // Queued rows are slices of the batches, and would keep them alive.
+        self.full_files.drain_queue().await?;
+        self.buffer.batches.clear();
+        self.buffer.spill_buffer.release();
         Ok(())
     }
 
-    /// False if the group has no cutter of its own.
-    async fn write_early(&mut self, number: usize) -> Result<bool> {
-        let label = self.label(number);
-        let Some((cutter, _)) = &mut self.early[number] else {
+    /// Passes a group's rows to its own writer. False if it has none.
+    async fn write_to_open_file(&mut self, number: usize) -> Result<bool> {
+        let partition = self.partition(number);
+        let Some((writer, _)) = &mut self.open_writers[number] else {
             return Ok(false);
         };
-        let group = std::mem::take(&mut self.held.groups[number]);
-        self.held.write(&group, label, cutter).await?;
-        cutter.end_pages().await?;
+        let group = std::mem::take(&mut self.buffer.groups[number]);
+        self.buffer.write(&group, partition, writer).await?;
+        writer.flush_pages().await?;
         Ok(true)
     }
 
     async fn finish(mut self) -> Result<PartitionBuffer> {
-        for number in 0..self.early.len() {
-            self.write_early(number).await?;
+        for number in 0..self.open_writers.len() {
+            self.write_to_open_file(number).await?;
         }
-        let early = self.early.into_iter().flatten();
-        let early = early.map(|(cutter, permit)| (*cutter, Some(permit)));
-        let cutters = [(self.cutter, None)].into_iter().chain(early);
-        let cutters = Vec::from_iter(cutters.map(|(cutter, permit)| async move {
+        let open = self.open_writers.into_iter().flatten();
+        let open = open.map(|(writer, permit)| (*writer, Some(permit)));
+        let writers = [(self.full_files, None)].into_iter().chain(open);
+        let writers = Vec::from_iter(writers.map(|(writer, permit)| async move {
             let _until_closed = permit;
-            cutter.finish().await
+            writer.finish().await
         }));
-        let mut finished = stream::iter(cutters).buffered(FINISHED_AT_ONCE);
+        let mut finished = stream::iter(writers).buffered(MAX_CONCURRENT_FINISHES);
         while let Some(fragments) = finished.try_next().await? {
-            for (label, fragment) in fragments {
-                self.held.groups[label.group].written.push(fragment);
+            for (partition, fragment) in fragments {
+                self.buffer.groups[partition.group].written.push(fragment);
             }
         }
-        self.held.keys = self.grouper.keys().to_vec();
-        Ok(self.held)
+        self.buffer.keys = self.grouper.keys().to_vec();
+        Ok(self.buffer)
     }
 
-    fn label(&self, group: usize) -> Label {
-        Label::of(&self.stage, &self.grouper.keys()[group], group)
+    fn partition(&self, group: usize) -> PartitionId {
+        PartitionId::of(&self.context, &self.grouper.keys()[group], group)
     }
 }
 
@@ -223,17 +227,17 @@ impl PartitionBuffer {
     pub(super) async fn write(
         &self,
         group: &Group,
-        label: Label,
-        cutter: &mut RollingFileWriter,
+        partition: PartitionId,
+        writer: &mut RollingFileWriter,
     ) -> Result<()> {
         for range in &group.spilled {
-            for batch in self.spool.read(range)? {
-                cutter.push(label, batch).await?;
+            for batch in self.spill_buffer.read(range)? {
+                writer.push(partition, batch).await?;
             }
         }
         let mut runs = group.runs.as_slice();
         while !runs.is_empty() {
-            cutter.push(label, self.gather(&mut runs)?).await?;
+            writer.push(partition, self.gather(&mut runs)?).await?;
         }
         Ok(())
     }
@@ -243,7 +247,9 @@ impl PartitionBuffer {
         let mut runs = runs.as_slice();
         while !runs.is_empty() {
             let batch = self.gather(&mut runs)?;
-            self.groups[group].spilled.push(self.spool.spill(&[batch])?);
+            self.groups[group]
+                .spilled
+                .push(self.spill_buffer.spill(&[batch])?);
         }
         Ok(())
     }
@@ -254,8 +260,9 @@ impl PartitionBuffer {
         for run in *runs {
             let more = run.rows as usize;
             bytes += more * self.batches[run.batch as usize].1;
-            let stands_alone = !self.can_join || more.max(runs[0].rows as usize) >= LONG_RUN;
-            if count > 0 && (stands_alone || rows + more > GATHERED_ROWS || bytes > GATHERED_BYTES)
+            let stands_alone = !self.can_concat || more.max(runs[0].rows as usize) >= LONG_RUN;
+            if count > 0
+                && (stands_alone || rows + more > MAX_GATHERED_ROWS || bytes > MAX_GATHERED_BYTES)
             {
                 break;
             }

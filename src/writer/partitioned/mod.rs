@@ -1,6 +1,6 @@
 //! Writes rows so that each fragment holds one partition and one bucket.
 //!
-//! Every input is grouped on a task of its own and held back. Then each partition is written from
+//! Every input is grouped and buffered on a task of its own. Then each partition is written from
 //! all the inputs at once. So however the rows are interleaved, the open files are limited in
 //! number, and only a large partition gets more fragments than its rows need.
 
@@ -18,53 +18,63 @@ use lance_table::format::Fragment;
 
 use self::fanout::{FanoutWriter, PartitionBuffer};
 use self::grouping::too_many_partitions;
-use super::fragment_writer::{FragmentWriter, RowIds, run_all};
-use super::rolling::{Label, RollingFileWriter};
+use super::context::{RowIds, WriteContext};
+use super::rolling::{PartitionId, RollingFileWriter};
+use super::streams::run_all;
 
 const MAX_WRITERS: usize = 16;
 
-/// What goes next in the table.
-enum Step {
+/// Consecutive fragments of one partition.
+enum Segment {
+    /// Written while the input was read.
     Written(Vec<Fragment>),
-    /// Groups of one key, as (input, group).
-    Write(Vec<(usize, usize)>),
+    /// Still to be written from these groups, each as (input, group).
+    Buffered(Vec<(usize, usize)>),
 }
 
-pub(super) async fn stage_partitioned(
-    stage: &Arc<FragmentWriter>,
+pub(super) async fn write_partitioned(
+    context: &Arc<WriteContext>,
     inputs: Vec<SendableRecordBatchStream>,
     row_ids: RowIds,
 ) -> Result<Vec<Fragment>> {
     let count = inputs.len();
-    let holders = inputs
+    let readers = inputs
         .into_iter()
-        .map(|input| FanoutWriter::new(stage, count, row_ids).read(input));
-    let mut held = run_all(holders).await?;
-    let steps = Arc::new(plan_steps(
-        &mut held,
-        stage.target.settings().max_partitions,
+        .map(|input| FanoutWriter::new(context, count, row_ids).read(input));
+    let mut buffers = run_all(readers).await?;
+    let segments = Arc::new(plan_segments(
+        &mut buffers,
+        context.target.settings().max_partitions,
     )?);
-    let (held, next) = (Arc::new(held), Arc::new(AtomicUsize::new(0)));
-    let writers = stage
-        .context
+    let (buffers, next) = (Arc::new(buffers), Arc::new(AtomicUsize::new(0)));
+    let writers = context
+        .task
         .session_config()
         .target_partitions()
         .clamp(1, MAX_WRITERS);
     let written = run_all((0..writers).map(|_| {
-        let (held, steps, next) = (Arc::clone(&held), Arc::clone(&steps), Arc::clone(&next));
-        let (mut cutter, stage) = (RollingFileWriter::new(stage, writers), Arc::clone(stage));
+        let (buffers, segments, next) = (
+            Arc::clone(&buffers),
+            Arc::clone(&segments),
+            Arc::clone(&next),
+        );
+        let (mut writer, context) = (
+            RollingFileWriter::new(context, writers),
+            Arc::clone(context),
+        );
         async move {
             loop {
                 let position = next.fetch_add(1, Ordering::Relaxed);
-                let groups = match steps.get(position) {
-                    None => return cutter.finish().await,
-                    Some(Step::Written(_)) => continue,
-                    Some(Step::Write(groups)) => groups,
+                let groups = match segments.get(position) {
+                    None => return writer.finish().await,
+                    Some(Segment::Written(_)) => continue,
+                    Some(Segment::Buffered(groups)) => groups,
                 };
                 for &(input, group) in groups {
-                    let label = Label::of(&stage, &held[input].keys[group], position);
-                    held[input]
-                        .write(&held[input].groups[group], label, &mut cutter)
+                    let partition =
+                        PartitionId::of(&context, &buffers[input].keys[group], position);
+                    buffers[input]
+                        .write(&buffers[input].groups[group], partition, &mut writer)
                         .await?;
                 }
             }
@@ -72,11 +82,11 @@ pub(super) async fn stage_partitioned(
     }));
     let written = written.await?.into_iter().flatten();
     let mut fragments: Vec<_> = written
-        .map(|(label, fragment)| (label.group, fragment))
+        .map(|(partition, fragment)| (partition.group, fragment))
         .collect();
-    for (position, step) in steps.iter().enumerate() {
-        if let Step::Written(early) = step {
-            fragments.extend(early.iter().map(|fragment| (position, fragment.clone())));
+    for (position, segment) in segments.iter().enumerate() {
+        if let Segment::Written(written) = segment {
+            fragments.extend(written.iter().map(|fragment| (position, fragment.clone())));
         }
     }
     fragments.sort_by_key(|(position, _)| *position);
@@ -87,21 +97,21 @@ pub(super) async fn stage_partitioned(
 }
 
 /// Orders the groups by the first appearance of their key, then by input.
-fn plan_steps(held: &mut [PartitionBuffer], max_partitions: usize) -> Result<Vec<Step>> {
+fn plan_segments(buffers: &mut [PartitionBuffer], max_partitions: usize) -> Result<Vec<Segment>> {
     let mut positions: HashMap<&[ScalarValue], usize> = HashMap::new();
-    let mut by_key: Vec<Vec<Step>> = vec![];
-    for (input, PartitionBuffer { keys, groups, .. }) in held.iter_mut().enumerate() {
+    let mut by_key: Vec<Vec<Segment>> = vec![];
+    for (input, PartitionBuffer { keys, groups, .. }) in buffers.iter_mut().enumerate() {
         for (number, (key, group)) in keys.iter().zip(groups).enumerate() {
             let position = *positions.entry(key).or_insert(by_key.len());
             by_key.resize_with(positions.len(), Vec::new);
-            let steps = &mut by_key[position];
+            let segments = &mut by_key[position];
             if !group.written.is_empty() {
-                steps.push(Step::Written(std::mem::take(&mut group.written)));
+                segments.push(Segment::Written(std::mem::take(&mut group.written)));
             }
-            match steps.last_mut() {
+            match segments.last_mut() {
                 _ if group.unwritten_rows == 0 => {}
-                Some(Step::Write(earlier)) => earlier.push((input, number)),
-                _ => steps.push(Step::Write(vec![(input, number)])),
+                Some(Segment::Buffered(earlier)) => earlier.push((input, number)),
+                _ => segments.push(Segment::Buffered(vec![(input, number)])),
             }
         }
     }

@@ -76,14 +76,14 @@ impl<'a> Gatherer<'a> {
     }
 
     /// There is at least one of `pieces`. String views come out as `Utf8`.
-    pub(super) fn column(&self, pieces: &[&dyn Array], spare: &mut BufferPool) -> Result<ArrayRef> {
-        let (data_type, buffers) = (pieces[0].data_type(), &mut spare.values);
+    pub(super) fn column(&self, pieces: &[&dyn Array], pool: &mut BufferPool) -> Result<ArrayRef> {
+        let (data_type, buffers) = (pieces[0].data_type(), &mut pool.values);
         let values = match (data_type, data_type.primitive_width()) {
             (DataType::Utf8, _) => {
-                return self.text(pieces, spare, |it| Strings::of(it.as_string()));
+                return self.text(pieces, pool, |it| Strings::of(it.as_string()));
             }
             (DataType::Utf8View, _) => {
-                return self.text(pieces, spare, |it| Views::of(it.as_string_view()));
+                return self.text(pieces, pool, |it| Views::of(it.as_string_view()));
             }
             (_, Some(1)) => self.words::<u8>(pieces, buffers),
             (_, Some(2)) => self.words::<u16>(pieces, buffers),
@@ -135,7 +135,7 @@ impl<'a> Gatherer<'a> {
     fn text<'p, T: Text>(
         &self,
         pieces: &[&'p dyn Array],
-        spare: &mut BufferPool,
+        pool: &mut BufferPool,
         as_text: impl Fn(&'p dyn Array) -> T,
     ) -> Result<ArrayRef> {
         let mut sizes = vec![0; self.runs.len()];
@@ -153,8 +153,8 @@ impl<'a> Gatherer<'a> {
         }));
         i32::try_from(total)
             .map_err(|_| exec_datafusion_err!("a batch has too much text to partition"))?;
-        let mut offsets = spare.offsets.take::<i32>(self.rows + 1);
-        let mut gathered = spare.values.take::<u8>(total);
+        let mut offsets = pool.offsets.take::<i32>(self.rows + 1);
+        let mut gathered = pool.values.take::<u8>(total);
         offsets[0] = 0;
         let copy = match total / self.rows {
             0..8 => copy::<12, T>,
@@ -170,8 +170,8 @@ impl<'a> Gatherer<'a> {
                 room.start = copy(text, rows, ends, &mut gathered[..room.end], room.start);
             }
         }
-        let offsets = OffsetBuffer::new(spare.offsets.hand_out(offsets).into());
-        let (bytes, nulls) = (spare.values.hand_out(gathered), self.nulls(pieces));
+        let offsets = OffsetBuffer::new(pool.offsets.hand_out(offsets).into());
+        let (bytes, nulls) = (pool.values.hand_out(gathered), self.nulls(pieces));
         Ok(Arc::new(StringArray::try_new(offsets, bytes, nulls)?))
     }
 

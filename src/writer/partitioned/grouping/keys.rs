@@ -12,9 +12,9 @@ use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
 use super::narrow;
-use super::order::{Labels, Span};
+use super::order::{CountingSort, Span};
 
-pub(super) struct Keys {
+pub(super) struct GroupKeys {
     max_groups: usize,
     index: Option<KeyIndex>,
     /// The key of each group.
@@ -26,7 +26,7 @@ enum KeyIndex {
     Scalars(HashMap<Vec<ScalarValue>, usize>),
 }
 
-impl Keys {
+impl GroupKeys {
     pub(super) fn new(max_groups: usize) -> Self {
         Self {
             max_groups,
@@ -39,19 +39,19 @@ impl Keys {
     pub(super) fn find_groups(
         &mut self,
         keys: &[ArrayRef],
-        labels: &mut Labels,
+        sort: &mut CountingSort,
     ) -> Result<Vec<(usize, Span)>> {
         let (groups, spans);
-        if let Some(count) = narrow::label(keys, &mut labels.of_rows) {
+        if let Some(count) = narrow::label(keys, &mut sort.labels) {
             // Only the first row of each label is looked up.
-            spans = labels.spans(count);
+            spans = sort.spans(count);
             let first_rows = UInt32Array::from_iter_values(spans.iter().map(|span| span.first));
             let mut found = vec![];
             self.intern(&take_arrays(keys, &first_rows, None)?, &mut found)?;
             groups = found;
         } else {
-            self.intern(keys, &mut labels.of_rows)?;
-            spans = labels.spans(self.values.len());
+            self.intern(keys, &mut sort.labels)?;
+            spans = sort.spans(self.values.len());
             groups = Vec::from_iter(spans.iter().map(|span| span.label));
         }
         for (group, span) in groups.iter().zip(&spans) {
@@ -150,14 +150,14 @@ mod tests {
         let (mut random, mut narrow_batches) = (StdRng::seed_from_u64(5), 0);
         for round in 0..120 {
             let types = Vec::from_iter(types.choose_multiple(&mut random, 1 + round % 3));
-            let (mut keys, mut labels) = (Keys::new(usize::MAX), Labels::default());
+            let (mut keys, mut sort) = (GroupKeys::new(usize::MAX), CountingSort::default());
             let mut known = HashMap::new();
             for rows in [20, 0, 1, 600, 20] {
                 let batch = Vec::from_iter(types.iter().map(|it| column(it, rows, &mut random)));
                 narrow_batches += usize::from(narrow::label(&batch, &mut vec![]).is_some());
                 let mut groups = vec![usize::MAX; rows];
-                let present = keys.find_groups(&batch, &mut labels).unwrap();
-                let mut sorted = labels.sorted(present.iter().map(|it| &it.1)).into_iter();
+                let present = keys.find_groups(&batch, &mut sort).unwrap();
+                let mut sorted = sort.sorted(present.iter().map(|it| &it.1)).into_iter();
                 for (group, span) in present {
                     let rows = sorted.by_ref().take(span.rows as usize);
                     rows.for_each(|row| groups[row as usize] = group);

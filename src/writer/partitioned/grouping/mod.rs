@@ -25,17 +25,17 @@ use arrow::datatypes::{
 };
 use datafusion::common::{Result, ScalarValue, exec_err};
 
-use keys::Keys;
+use keys::GroupKeys;
 pub(crate) use keys::too_many_partitions;
-use order::{Labels, Span};
+use order::{CountingSort, Span};
 use window::Window;
 
 const MAX_WINDOW_BYTES: usize = 24 << 20;
 
 /// Groups a stream of batches. A key has the same group in all of them.
 pub(crate) struct Grouper {
-    keys: Keys,
-    labels: Labels,
+    keys: GroupKeys,
+    sort: CountingSort,
     window: Window,
     window_bytes: usize,
 }
@@ -58,8 +58,8 @@ impl Grouper {
     /// It gathers batches of up to `window_bytes` in all together.
     pub(crate) fn new(max_groups: usize, window_bytes: usize) -> Self {
         Self {
-            keys: Keys::new(max_groups),
-            labels: Labels::default(),
+            keys: GroupKeys::new(max_groups),
+            sort: CountingSort::default(),
             window: Window::default(),
             window_bytes: window_bytes.min(MAX_WINDOW_BYTES),
         }
@@ -82,7 +82,7 @@ impl Grouper {
         if u32::try_from(rows).is_err() {
             return exec_err!("a batch of {rows} rows is too large to partition");
         }
-        let present = self.keys.find_groups(keys, &mut self.labels)?;
+        let present = self.keys.find_groups(keys, &mut self.sort)?;
         let mut done = vec![];
         if present.iter().any(|(_, span)| span.is_contiguous()) {
             done.extend(self.flush()?);
@@ -118,7 +118,7 @@ impl Grouper {
             batches.extend(self.flush()?.into_iter().flat_map(|it| it.batches));
         }
         // Nothing tells how soon a window will need them.
-        self.window.spare.clear();
+        self.window.pools.clear();
         let mut gathered = 0;
         let run = |&(group, span): &(usize, Span)| {
             let (batch, first) = match span.is_contiguous() {
@@ -144,7 +144,7 @@ impl Grouper {
         others: &[(usize, Span)],
     ) {
         let spans = wanted.iter().chain(others).map(|(_, span)| span);
-        let mut rows = self.labels.sorted(spans);
+        let mut rows = self.sort.sorted(spans);
         rows.truncate(wanted.iter().map(|(_, span)| span.rows as usize).sum());
         let counts = wanted.iter().map(|(group, span)| (*group, span.rows));
         self.window.add(batch, bytes, rows, counts);

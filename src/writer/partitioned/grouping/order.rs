@@ -1,9 +1,10 @@
 //! Sorts the rows of one batch by counting their labels.
 
-/// Small numbers that stand for the keys of one batch.
+/// A stable sort by label: a small number that stands for the key of a row.
 #[derive(Default)]
-pub(super) struct Labels {
-    pub(super) of_rows: Vec<usize>,
+pub(super) struct CountingSort {
+    /// One for each row.
+    pub(super) labels: Vec<usize>,
     /// One for each label. All are zero between calls.
     tallies: Vec<Tally>,
 }
@@ -29,13 +30,13 @@ impl Span {
     }
 }
 
-impl Labels {
+impl CountingSort {
     /// In order of first appearance. Every label is below `count`.
     pub(super) fn spans(&mut self, count: usize) -> Vec<Span> {
         self.tallies
             .resize(self.tallies.len().max(count), Tally::default());
         let (tallies, mut firsts) = (self.tallies.as_mut_slice(), vec![]);
-        for (row, &label) in self.of_rows.iter().enumerate() {
+        for (row, &label) in self.labels.iter().enumerate() {
             let (tally, row) = (&mut tallies[label], row as u32);
             if tally.rows == 0 {
                 firsts.push((label, row));
@@ -61,8 +62,8 @@ impl Labels {
             tallies[span.label].rows = earlier;
             earlier += span.rows;
         }
-        let mut sorted = vec![0; self.of_rows.len()];
-        for (row, &label) in self.of_rows.iter().enumerate() {
+        let mut sorted = vec![0; self.labels.len()];
+        for (row, &label) in self.labels.iter().enumerate() {
             let earlier = &mut tallies[label].rows;
             let place = std::mem::replace(earlier, *earlier + 1);
             sorted[place as usize] = row as u32;

@@ -27,7 +27,7 @@ pub(super) struct Window {
     /// For each group its position in `present`, if it has one.
     positions: Vec<Option<u32>>,
     /// One for each column.
-    pub(super) spare: Vec<BufferPool>,
+    pub(super) pools: Vec<BufferPool>,
 }
 
 impl Window {
@@ -94,11 +94,11 @@ impl Window {
             runs.push(Run { group, batch, rows });
         }
         let gatherer = Gatherer::new(&picks, &blocks, &runs);
-        self.spare
+        self.pools
             .resize_with(schema.fields().len(), BufferPool::default);
-        let columns = self.spare.iter_mut().enumerate().map(|(column, spare)| {
+        let columns = self.pools.iter_mut().enumerate().map(|(column, pool)| {
             let pieces = batches.iter().map(|batch| batch.column(column).as_ref());
-            gatherer.column(&Vec::from_iter(pieces), spare)
+            gatherer.column(&Vec::from_iter(pieces), pool)
         });
         let columns = columns.collect::<Result<_>>()?;
         let batches = vec![RecordBatch::try_new(without_views(&schema), columns)?];

@@ -10,18 +10,16 @@ use arrow::datatypes::Schema;
 use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::Column;
-use datafusion::physical_expr::{
-    LexOrdering, OrderingRequirements, PhysicalExpr, PhysicalSortExpr,
-};
+use datafusion::physical_expr::{OrderingRequirements, PhysicalExpr, PhysicalSortExpr};
 use datafusion::physical_plan::limit::{GlobalLimitExec, LocalLimitExec};
 use datafusion::physical_plan::projection::{ProjectionExec, ProjectionExpr};
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
-use datafusion::physical_plan::{Distribution, ExecutionPlan, ExecutionPlanProperties};
+use datafusion::physical_plan::{Distribution, ExecutionPlan};
 use futures::StreamExt;
 use serde::{Deserialize, Serialize};
 
-use super::fragment_writer::cooperative;
+use crate::writer::{cooperative, ordering};
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -130,26 +128,6 @@ fn project_with_keys(
         .map(|(key, n)| ProjectionExpr::new(Arc::clone(&key.expr), format!("order.{n}")));
     columns.extend(named);
     Ok(Arc::new(ProjectionExec::try_new(columns, input)?))
-}
-
-/// All of `input` as one partition, sorted by some of its columns.
-pub(crate) fn sorted(input: Plan, keys: &[(usize, SortOptions)]) -> Plan {
-    let Some(ordering) = ordering(&input.schema(), keys) else {
-        return input;
-    };
-    let sort: Plan =
-        Arc::new(SortExec::new(ordering.clone(), input).with_preserve_partitioning(true));
-    match sort.output_partitioning().partition_count() {
-        1 => sort,
-        _ => Arc::new(SortPreservingMergeExec::new(ordering, sort)),
-    }
-}
-
-fn ordering(schema: &Schema, keys: &[(usize, SortOptions)]) -> Option<LexOrdering> {
-    LexOrdering::new(
-        keys.iter()
-            .map(|(index, options)| PhysicalSortExpr::new(column(schema, *index), *options)),
-    )
 }
 
 fn column(schema: &Schema, index: usize) -> Arc<dyn PhysicalExpr> {
