@@ -175,7 +175,8 @@ pub(crate) async fn write_dataframe(
         &context,
         Some(&input),
     );
-    let (_, dataset) = plan_nodes(target.await?, input)?.run(context).await?;
+    let plan = plan_nodes(target.await?, input, context.memory_pool().as_ref())?;
+    let (_, dataset) = plan.run(context).await?;
     Ok(Arc::unwrap_or_clone(dataset))
 }
 

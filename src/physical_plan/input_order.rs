@@ -52,11 +52,15 @@ impl InputOrder {
     }
 
     pub(crate) fn requirement(&self, input: &Plan) -> Option<OrderingRequirements> {
-        let schema = input.schema();
-        let first = schema.fields().len().saturating_sub(self.0.len());
-        let keys = (first..schema.fields().len()).zip(&self.0);
-        let keys = keys.map(|(index, (down, nulls))| (index, SortOptions::new(*down, *nulls)));
-        ordering(&schema, &Vec::from_iter(keys)).map(OrderingRequirements::from)
+        ordering(&input.schema(), &self.keys(input)).map(OrderingRequirements::from)
+    }
+
+    /// The positions of the keys in `input`, each with its direction.
+    pub(super) fn keys(&self, input: &Plan) -> Vec<(usize, SortOptions)> {
+        let columns = input.schema().fields().len();
+        let keys = (columns.saturating_sub(self.0.len())..columns).zip(&self.0);
+        keys.map(|(index, (down, nulls))| (index, SortOptions::new(*down, *nulls)))
+            .collect()
     }
 
     /// The schema of `input` without the keys.

@@ -6,6 +6,7 @@ use arrow::datatypes::Schema;
 use datafusion::catalog::Session;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, plan_err};
+use datafusion::execution::memory_pool::MemoryPool;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::projection::{ProjectionExec, ProjectionExpr};
@@ -51,7 +52,8 @@ pub(crate) async fn plan_insert(
         session: options,
         params: None,
     });
-    Ok(Arc::new(plan_nodes(target.await?, input)?))
+    let pool = session.runtime_env().memory_pool.as_ref();
+    Ok(Arc::new(plan_nodes(target.await?, input, pool)?))
 }
 
 /// CREATE TABLE and COPY. The columns of `input` are those of the definition, by position.
@@ -76,7 +78,8 @@ pub(crate) async fn plan_write(
         session: &options,
         params: None,
     });
-    Ok(Arc::new(plan_nodes(target.await?, input)?))
+    let pool = session.runtime_env().memory_pool.as_ref();
+    Ok(Arc::new(plan_nodes(target.await?, input, pool)?))
 }
 
 /// The version of `table` that a statement writes to, and whether the statement has read it.
@@ -101,12 +104,17 @@ pub(crate) fn check_bounded(input: &Plan) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn plan_nodes(target: Arc<Target>, input: Plan) -> Result<LanceCommitExec> {
+pub(crate) fn plan_nodes(
+    target: Arc<Target>,
+    input: Plan,
+    pool: &dyn MemoryPool,
+) -> Result<LanceCommitExec> {
     check_bounded(&input)?;
     Converter::for_target(&target, &input.schema())?;
     let (input, order) = InputOrder::expose(input)?;
     let state = WriteState::Planned(target);
-    let writers = Arc::new(LanceWriteExec::try_new(state.clone(), order, input)?);
+    let writers = LanceWriteExec::try_new(state.clone(), order, input)?;
+    let writers = Arc::new(writers.with_sorted_input(pool)?);
     Ok(LanceCommitExec::new(
         state,
         Arc::new(CoalescePartitionsExec::new(writers)),

@@ -6,6 +6,7 @@ mod input_order;
 mod insert;
 mod replace;
 mod replace_keys;
+mod table_order;
 mod truncate;
 mod write_exec;
 mod write_state;

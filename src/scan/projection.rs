@@ -1,5 +1,6 @@
 //! Takes a projection's columns and struct fields into the scan, so a field is read alone.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
@@ -30,7 +31,10 @@ pub(super) fn push_down(
     let plain = exprs
         .iter()
         .map(|expr| expr.downcast_ref::<Column>().map(Column::index));
-    if let Some(output) = plain.collect::<Option<Vec<_>>>() {
+    // A projection that repeats a column stays, since a sort above may rely on the copies being equal.
+    if let Some(output) = plain.collect::<Option<Vec<_>>>()
+        && output.iter().collect::<HashSet<_>>().len() == output.len()
+    {
         (narrowed.output, narrowed.schema) = (output, projection.schema());
         return scan_of(narrowed).map(Some);
     }

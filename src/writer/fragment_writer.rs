@@ -50,9 +50,18 @@ impl FragmentWriter {
         row_ids: RowIds,
     ) -> Result<Vec<Fragment>> {
         let context = &self.context;
-        let layout = &context.target.layout;
-        let inputs = sort_streams(inputs, &layout.order, &context.task)?;
-        if layout.is_partitioned() || row_ids == RowIds::Mixed {
+        let inputs = sort_streams(inputs, &context.target.layout.order, &context.task)?;
+        self.run_sorted(inputs, row_ids).await
+    }
+
+    /// Like [`Self::run`], for rows that are already in the table's order.
+    pub(crate) async fn run_sorted(
+        &self,
+        inputs: Vec<SendableRecordBatchStream>,
+        row_ids: RowIds,
+    ) -> Result<Vec<Fragment>> {
+        let context = &self.context;
+        if context.target.layout.is_partitioned() || row_ids == RowIds::Mixed {
             return write_partitioned(context, inputs, row_ids).await;
         }
         let writers = inputs.len() * context.siblings;

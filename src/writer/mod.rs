@@ -25,6 +25,6 @@ pub(crate) use context::{RowIds, WriteMetrics};
 pub(crate) use convert::Converter;
 pub(crate) use fragment_writer::FragmentWriter;
 pub(crate) use memory::buffer_size;
-pub(crate) use sort::ordering;
+pub(crate) use sort::{ordering, sorted};
 pub(crate) use spill::SpillBuffer;
 pub(crate) use streams::{converted, cooperative, for_staging, run_all};

@@ -27,13 +27,15 @@ pub(crate) fn ordering(schema: &Schema, keys: &[(usize, SortOptions)]) -> Option
     }))
 }
 
-/// All of `input` as one partition, in `order`.
-fn sorted(input: Plan, order: LexOrdering) -> Plan {
-    let sort: Plan = Arc::new(SortExec::new(order.clone(), input).with_preserve_partitioning(true));
-    match sort.output_partitioning().partition_count() {
-        1 => sort,
-        _ => Arc::new(SortPreservingMergeExec::new(order, sort)),
+/// All of `input` as one partition, in `order`. Partitions that are in order are only merged.
+pub(crate) fn sorted(mut input: Plan, order: LexOrdering) -> Result<Plan> {
+    if !(input.equivalence_properties()).ordering_satisfy(order.clone())? {
+        input = Arc::new(SortExec::new(order.clone(), input).with_preserve_partitioning(true));
     }
+    Ok(match input.output_partitioning().partition_count() {
+        1 => input,
+        _ => Arc::new(SortPreservingMergeExec::new(order, input)),
+    })
 }
 
 /// Merges `inputs` into one stream that is sorted by `keys`. Without keys they stay as they are.
@@ -52,7 +54,7 @@ pub(super) fn sort_streams(
         .into_iter()
         .map(|input| OneShotStream::new(input) as _);
     let source = StreamingTableExec::try_new(schema, partitions.collect(), None, [], false, None)?;
-    let plan = sorted(Arc::new(source), order);
+    let plan = sorted(Arc::new(source), order)?;
     Ok(vec![plan.execute(0, Arc::clone(context))?])
 }
 
