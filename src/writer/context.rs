@@ -9,6 +9,7 @@ use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet, MetricB
 use lance::dataset::write::TargetBaseInfo;
 
 use super::data_file::OpenFile;
+use super::memory::WriteMemory;
 use crate::transaction::{Recorder, Target};
 
 /// Whether the rows keep their stable row ids, which then come as an extra last column.
@@ -41,6 +42,7 @@ pub(super) struct WriteContext {
     pub(super) metrics: WriteMetrics,
     /// How many fragment writers run side by side and share the write's memory.
     pub(super) siblings: usize,
+    pub(super) memory: WriteMemory,
     recorder: Recorder,
     /// New files go to these in turn.
     bases: Vec<TargetBaseInfo>,
@@ -60,6 +62,7 @@ impl WriteContext {
         let bases = target.bases_in_turn().await?;
         Ok(Self {
             target: Arc::clone(target),
+            memory: WriteMemory::new(&task, siblings),
             task,
             metrics,
             siblings,
@@ -76,6 +79,13 @@ impl WriteContext {
     pub(super) fn start_file(&self, bucket: Option<u32>, cache: usize) -> OpenFile {
         let turn = self.next_base.fetch_add(1, Ordering::Relaxed);
         let base = self.bases[turn % self.bases.len()].clone();
-        OpenFile::start(&self.target, base, self.recorder.clone(), bucket, cache)
+        OpenFile::start(
+            &self.target,
+            base,
+            self.recorder.clone(),
+            bucket,
+            cache,
+            &self.memory,
+        )
     }
 }

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::UInt64Type;
 use datafusion::common::{DataFusionError, Result, internal_err};
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use lance::dataset::WriteParams;
 use lance::dataset::progress::NoopFragmentWriteProgress;
 use lance::dataset::write::{PRIMARY_BASE_ID, TargetBaseInfo, write_fragments_internal};
 use lance_core::datatypes::Schema;
+use lance_io::object_writer::{initial_upload_size, upload_memory_bound_bytes};
 use lance_table::format::{Fragment, RowIdMeta};
 use lance_table::rowids::{RowIdSequence, write_row_ids};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -19,11 +21,12 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use uuid::Uuid;
 
+use super::memory::{Claim, WriteMemory};
 use super::streams::cooperative;
 use crate::error::{At, Error};
 use crate::format::checksum::WrittenChecksums;
 use crate::format::encode::FileEncoder;
-use crate::format::without_slack;
+use crate::format::{batch_bytes, without_slack};
 use crate::stats::{Bucket, StatsCollector};
 use crate::transaction::{
     Recorder, StagedFile, Target, cancelled, data_folder, data_path, sidecars_of, sync_contents,
@@ -32,10 +35,14 @@ use crate::transaction::{
 
 /// Lance's own page size.
 const BYTES_PER_COLUMN: usize = 8 << 20;
+/// The least that Lance's writer may cache, however full the memory pool is.
+const MIN_CACHE_BYTES: usize = 1 << 20;
+/// The most that a `tokio::fs::File` keeps as its write buffer.
+pub(super) const LOCAL_BUFFER_BYTES: usize = 2 << 20;
 
 enum Message {
     /// The permit is the batch's share of the queue.
-    Rows(RecordBatch, OwnedSemaphorePermit),
+    Rows(RecordBatch, OwnedSemaphorePermit, Claim),
     /// Write the buffered rows as pages, and then drop the permit.
     FlushPages(OwnedSemaphorePermit),
     /// If the channel closes without this, the write was cancelled.
@@ -55,6 +62,28 @@ pub(super) struct OpenFile {
 pub(super) struct ClosedFile {
     task: JoinHandle<Result<Fragment>>,
     row_ids: Vec<u64>,
+    row_id_memory: Claim,
+}
+
+/// Counts what the task of one file buffers.
+struct FileMemory {
+    pages: Claim,
+    output: Claim,
+    is_local: bool,
+}
+
+impl FileMemory {
+    /// The encoder holds `page_bytes`, and has passed `written` bytes to the store.
+    fn update(&mut self, page_bytes: usize, written: usize) {
+        self.pages.resize(page_bytes);
+        self.output.resize(if self.is_local {
+            written.min(LOCAL_BUFFER_BYTES)
+        } else {
+            // Lance does not say which parts of an upload are still in flight, so count the most.
+            let max_bytes = upload_memory_bound_bytes(written as u64, false) as usize;
+            max_bytes.min(initial_upload_size() + written)
+        });
+    }
 }
 
 impl OpenFile {
@@ -65,6 +94,7 @@ impl OpenFile {
         recorder: Recorder,
         bucket: Option<u32>,
         cache: usize,
+        memory: &WriteMemory,
     ) -> Self {
         let mut statistics = StatsCollector::new(&target.schema);
         if !target.layout.order.is_empty() {
@@ -75,6 +105,16 @@ impl OpenFile {
         }
         let (rows, messages) = unbounded_channel();
         let (statistics_sender, collected) = oneshot::channel();
+        let cache = match target.has_own_encoder() {
+            true => cache,
+            // Lance's writer cannot be told to flush, so its cache has to fit from the start.
+            false => cache.min(memory.rows.capacity().max(MIN_CACHE_BYTES)),
+        };
+        let file_memory = FileMemory {
+            pages: memory.rows.claim(0),
+            output: memory.overhead.claim(0),
+            is_local: base.object_store.has_direct_local_paths(),
+        };
         let work = write(
             Arc::clone(target),
             base,
@@ -82,6 +122,7 @@ impl OpenFile {
             messages,
             collected,
             cache,
+            file_memory,
         );
         // Not aborted with the query: it ends by itself as soon as its rows stop, and aborting it
         // could leave a finished file that nobody knows the name of.
@@ -95,6 +136,7 @@ impl OpenFile {
             task: ClosedFile {
                 task,
                 row_ids: vec![],
+                row_id_memory: memory.overhead.claim(0),
             },
         }
     }
@@ -105,13 +147,16 @@ impl OpenFile {
         &mut self,
         mut batch: RecordBatch,
         permit: OwnedSemaphorePermit,
+        memory: Claim,
     ) -> Result<bool> {
         if batch.num_columns() > self.columns {
             let ids = batch.remove_column(self.columns);
             let ids = ids.as_primitive_opt::<UInt64Type>().into_iter().flatten();
             self.row_ids.extend(ids.flatten());
+            let bytes = self.row_ids.capacity() * size_of::<u64>();
+            self.task.row_id_memory.resize(bytes);
         }
-        let sent = self.rows.send(Message::Rows(batch.clone(), permit));
+        let sent = self.rows.send(Message::Rows(batch.clone(), permit, memory));
         self.statistics.push(&batch)?;
         Ok(sent.is_ok())
     }
@@ -154,18 +199,19 @@ async fn write(
     messages: UnboundedReceiver<Message>,
     collected: oneshot::Receiver<StatsCollector>,
     cache: usize,
+    memory: FileMemory,
 ) -> Result<Fragment> {
     let (uri, progress) = (target.uri(), &target.params.progress);
     progress.begin(&Fragment::new(0)).await.at(uri)?;
     let checksums = WrittenChecksums::default();
     let (mut fragments, written_schema) = if target.has_own_encoder() {
         (
-            vec![encode(&target, &base, messages, cache, &checksums).await?],
+            vec![encode(&target, &base, messages, cache, &checksums, memory).await?],
             None,
         )
     } else {
         let (fragments, schema) =
-            encode_with_lance(&target, &base, messages, cache, &checksums).await?;
+            encode_with_lance(&target, &base, messages, cache, &checksums, memory).await?;
         (fragments, Some(schema))
     };
     let schema = written_schema.as_ref().unwrap_or(&target.spec.schema);
@@ -217,6 +263,7 @@ async fn encode(
     mut messages: UnboundedReceiver<Message>,
     cache: usize,
     checksums: &WrittenChecksums,
+    mut memory: FileMemory,
 ) -> Result<Fragment> {
     let (uri, name) = (target.uri(), format!("{}.lance", Uuid::new_v4().simple()));
     let (store, path) = (&base.object_store, data_folder(base).join(name.as_str()));
@@ -225,11 +272,16 @@ async fn encode(
     let mut file = FileEncoder::new(output, schema, &target.symbols, page_bytes).at(uri)?;
     loop {
         match messages.recv().await.ok_or_else(cancelled)? {
-            Message::Rows(batch, permit) => {
+            Message::Rows(batch, permit, queued) => {
                 drop(permit);
+                memory.pages.merge(queued);
                 file.push(&batch).await.at(uri)?;
+                memory.update(file.buffered_bytes(), file.written_bytes());
             }
-            Message::FlushPages(_permit) => file.flush_pages().await.at(uri)?,
+            Message::FlushPages(_permit) => {
+                file.flush_pages().await.at(uri)?;
+                memory.update(file.buffered_bytes(), file.written_bytes());
+            }
             Message::End => break,
         }
     }
@@ -249,25 +301,37 @@ async fn encode_with_lance(
     messages: UnboundedReceiver<Message>,
     cache: usize,
     checksums: &WrittenChecksums,
+    memory: FileMemory,
 ) -> Result<(Vec<Fragment>, Schema)> {
     let mut base = base.clone();
     base.object_store = checksums.store(&base.object_store).at(target.uri())?;
     let mut options = (target.params.file_writer_options.clone()).unwrap_or_default();
     let cache = page_bytes(target, cache) * target.schema.fields().len();
-    options.data_cache_bytes.get_or_insert(cache as u64);
+    let cache = *options.data_cache_bytes.get_or_insert(cache as u64) as usize;
     // Lance would copy every array, in case it is a slice of a large one.
     options.keep_original_array.get_or_insert(true);
     let batches = futures::stream::try_unfold(messages, |mut messages| async {
-        let batch = loop {
+        let (batch, queued) = loop {
             match messages.recv().await.ok_or_else(cancelled)? {
-                Message::Rows(batch, _) => break batch,
+                Message::Rows(batch, _, queued) => break (batch, queued),
                 Message::FlushPages(_) => {}
                 Message::End => return Ok(None),
             }
         };
         let columns = batch.columns().iter().map(without_slack).collect();
         let batch = RecordBatch::try_new(batch.schema(), columns)?;
-        Ok(Some((batch, messages)))
+        Ok::<_, DataFusionError>(Some(((batch, queued), messages)))
+    });
+    // Shared, so that the claims outlast the stream while Lance finishes the file.
+    let memory = Arc::new(Mutex::new(memory));
+    let (shared, mut received) = (Arc::clone(&memory), 0_usize);
+    let batches = batches.map_ok(move |(batch, queued): (RecordBatch, Claim)| {
+        // Lance does not say how full its cache is, so count the most that it can hold.
+        let (mut memory, bytes) = (shared.lock(), batch_bytes(&batch));
+        memory.pages.merge(queued);
+        memory.update(received.min(cache) + bytes, received);
+        received += bytes;
+        batch
     });
     let params = WriteParams {
         max_rows_per_file: u32::MAX as usize,

@@ -16,7 +16,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::context::WriteContext;
 use super::data_file::{ClosedFile, OpenFile};
-use super::memory::buffer_size;
+use super::memory::{Claim, buffer_size};
 use crate::format::batch_bytes;
 use crate::table::has_narrow_dictionary;
 
@@ -60,6 +60,7 @@ pub(super) struct RollingFileWriter {
     partition: PartitionId,
     small: Vec<RecordBatch>,
     small_size: Size,
+    small_memory: Claim,
     open: Option<OpenFile>,
     open_size: Size,
     dictionaries: Option<NarrowDictionaries>,
@@ -92,9 +93,13 @@ impl RollingFileWriter {
             partition: PartitionId::default(),
             small: vec![],
             small_size: Size::default(),
+            small_memory: context.memory.rows.claim(0),
             open: None,
             open_size: Size::default(),
-            dictionaries: narrow.then(NarrowDictionaries::default),
+            dictionaries: narrow.then(|| NarrowDictionaries {
+                values: vec![],
+                memory: context.memory.overhead.claim(0),
+            }),
             compression: 1.0,
             closing: VecDeque::new(),
             finished: vec![],
@@ -123,6 +128,7 @@ impl RollingFileWriter {
         self.small.push(batch);
         self.small_size.rows += rows;
         self.small_size.bytes += bytes;
+        self.small_memory.grow(bytes);
         if self.small_size.rows >= COALESCED_ROWS || self.small_size.bytes >= COALESCED_BYTES {
             self.write_small().await?;
         }
@@ -132,7 +138,11 @@ impl RollingFileWriter {
     /// Tells the current file to write its buffered rows as pages.
     pub(super) async fn flush_pages(&mut self) -> Result<()> {
         self.write_small().await?;
-        let permit = self.enqueue(self.queue_bytes as usize / MAX_CONCURRENT_FLUSHES);
+        self.request_flush().await
+    }
+
+    async fn request_flush(&mut self) -> Result<()> {
+        let permit = self.enqueue((self.queue_bytes as usize).div_ceil(MAX_CONCURRENT_FLUSHES));
         let permit = permit.await?;
         if let Some(file) = &self.open {
             file.flush_pages(permit);
@@ -160,6 +170,7 @@ impl RollingFileWriter {
 
     async fn write_small(&mut self) -> Result<()> {
         self.small_size = Size::default();
+        self.small_memory.resize(0);
         match std::mem::take(&mut self.small).as_slice() {
             [] => Ok(()),
             [batch] => self.write(batch.clone()).await,
@@ -198,12 +209,13 @@ impl RollingFileWriter {
 
     async fn send(&mut self, batch: RecordBatch) -> Result<()> {
         let (rows, bytes) = (batch.num_rows(), batch_bytes(&batch));
+        let memory = self.context.memory.rows.claim(bytes);
         let permit = self.enqueue(bytes).await?;
         let file = match &mut self.open {
             Some(file) => file,
             none => none.insert(self.context.start_file(self.partition.bucket, self.buffer)),
         };
-        if !file.push(batch, permit)? {
+        if !file.push(batch, permit, memory)? {
             self.close().await?;
             while self.finish_oldest().await? {}
             return internal_err!("a data file ended before its rows did");
@@ -211,6 +223,17 @@ impl RollingFileWriter {
         self.open_size.rows += rows;
         self.open_size.bytes += bytes;
         self.context.metrics.rows.add(rows);
+        self.fit_memory_pool().await
+    }
+
+    /// Writes out what this writer buffers, if the memory pool does not cover the write's rows.
+    async fn fit_memory_pool(&mut self) -> Result<()> {
+        while self.context.memory.rows.is_overdrawn() {
+            if !self.finish_oldest().await? {
+                self.request_flush().await?;
+                return self.drain_queue().await;
+            }
+        }
         Ok(())
     }
 
@@ -231,7 +254,8 @@ impl RollingFileWriter {
             file.close(),
         ));
         if let Some(dictionaries) = &mut self.dictionaries {
-            dictionaries.0.clear();
+            dictionaries.values.clear();
+            dictionaries.memory.resize(0);
         }
         let buffer = self.buffer;
         let buffered = |(_, size, _): &(_, Size, _)| size.bytes.min(buffer);
@@ -265,14 +289,16 @@ impl RollingFileWriter {
 
 /// The values in the current file of each dictionary with 8-bit or 16-bit keys. A file that has
 /// more than its keys can count is written without complaint and cannot be read.
-#[derive(Default)]
-struct NarrowDictionaries(Vec<HashSet<ScalarValue>>);
+struct NarrowDictionaries {
+    values: Vec<HashSet<ScalarValue>>,
+    memory: Claim,
+}
 
 impl NarrowDictionaries {
     /// Adds the values of `batch`, and says whether they all still fit.
     fn try_add(&mut self, batch: &RecordBatch) -> Result<bool> {
         let mut arrays: Vec<ArrayData> = batch.columns().iter().map(|c| c.to_data()).collect();
-        let (mut position, mut fits) = (0, true);
+        let (mut position, mut fits, mut added_bytes) = (0, true, 0);
         while let Some(array) = arrays.pop() {
             let (DataType::Dictionary(key, _), [values]) = (array.data_type(), array.child_data())
             else {
@@ -282,16 +308,21 @@ impl NarrowDictionaries {
             let Some(bytes) = key.primitive_width().filter(|bytes| *bytes < 4) else {
                 continue;
             };
-            self.0
-                .resize_with(self.0.len().max(position + 1), HashSet::new);
-            let (seen, values) = (&mut self.0[position], make_array(values.clone()));
+            self.values
+                .resize_with(self.values.len().max(position + 1), HashSet::new);
+            let (seen, values) = (&mut self.values[position], make_array(values.clone()));
             for index in 0..values.len() {
-                seen.insert(ScalarValue::try_from_array(&values, index)?);
+                let value = ScalarValue::try_from_array(&values, index)?;
+                let size = value.size();
+                if seen.insert(value) {
+                    added_bytes += size;
+                }
             }
             // One key is kept for NULL.
             fits &= seen.len() + 1 < 1 << (8 * bytes - usize::from(key.is_signed_integer()));
             position += 1;
         }
+        self.memory.grow(added_bytes);
         Ok(fits)
     }
 }

@@ -38,6 +38,8 @@ pub(super) struct ColumnEncoder {
     first_row: u64,
     rows: usize,
     bytes: usize,
+    /// What Lance's encoder holds for its next pages, at most.
+    lance_bytes: usize,
 }
 
 impl ColumnEncoder {
@@ -63,7 +65,13 @@ impl ColumnEncoder {
             first_row: 0,
             rows: 0,
             bytes: 0,
+            lance_bytes: 0,
         }
+    }
+
+    /// The size of the rows that are not in a page yet.
+    pub(super) fn buffered_bytes(&self) -> usize {
+        self.bytes + self.lance_bytes
     }
 
     /// Adds rows, and starts the pages that they fill.
@@ -114,6 +122,7 @@ impl ColumnEncoder {
             started.extend(self.encode_with_lance(array)?);
         }
         started.extend(self.lance.flush(&mut no_buffers())?);
+        self.lance_bytes = 0;
         Ok(started)
     }
 
@@ -133,8 +142,15 @@ impl ColumnEncoder {
         let (array, first_row) = (without_slack(array), self.first_row);
         let (levels, rows) = (RepDefBuilder::default(), array.len() as u64);
         self.first_row += rows;
-        self.lance
-            .maybe_encode(array, &mut no_buffers(), levels, first_row, rows)
+        self.lance_bytes += used_bytes(&array);
+        let started =
+            (self.lance).maybe_encode(array, &mut no_buffers(), levels, first_row, rows)?;
+        if !started.is_empty() {
+            // Each physical column fills its own pages, and one of them has just been emptied.
+            let others = (self.lance.num_columns() as usize).saturating_sub(1);
+            self.lance_bytes = self.lance_bytes.min(others * self.page_bytes);
+        }
+        Ok(started)
     }
 }
 

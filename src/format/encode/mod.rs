@@ -27,6 +27,7 @@ use lance_io::traits::Writer;
 use lance_table::format::{DataFile, Fragment};
 use prost::{Message, Name};
 
+use super::arrays::batch_bytes;
 use super::decode::Any;
 use column::ColumnEncoder;
 pub(crate) use text::RecentSymbols;
@@ -46,6 +47,9 @@ pub(crate) struct FileEncoder {
     field_columns: Vec<(u32, u32)>,
     /// The pages that are being encoded, in the order of their rows.
     in_flight: Vec<EncodeTask>,
+    /// The size of the rows in those pages.
+    in_flight_bytes: usize,
+    written_bytes: usize,
     rows: u64,
 }
 
@@ -85,21 +89,39 @@ impl FileEncoder {
             metadata: vec![ColumnMetadata::default(); count as usize],
             field_columns: encoders.field_id_to_column_index,
             in_flight: vec![],
+            in_flight_bytes: 0,
+            written_bytes: 0,
             rows: 0,
         })
     }
 
+    /// The size of the rows that have been pushed and not yet written.
+    pub(crate) fn buffered_bytes(&self) -> usize {
+        self.collected_bytes() + self.in_flight_bytes
+    }
+
+    /// The size of the pages that have been written.
+    pub(crate) fn written_bytes(&self) -> usize {
+        self.written_bytes
+    }
+
+    fn collected_bytes(&self) -> usize {
+        self.columns.iter().map(ColumnEncoder::buffered_bytes).sum()
+    }
+
     /// Adds rows, which have the schema's columns and types.
     pub(crate) async fn push(&mut self, batch: &RecordBatch) -> Result<()> {
+        let collected = self.collected_bytes() + batch_bytes(batch);
         let mut started = vec![];
         for (column, array) in self.columns.iter_mut().zip(batch.columns()) {
             started.extend(column.push(array)?);
         }
         self.rows += batch.num_rows() as u64;
-        match started.is_empty() {
-            true => Ok(()),
-            false => self.write_pages(started).await,
+        if started.is_empty() {
+            return Ok(());
         }
+        self.in_flight_bytes = collected.saturating_sub(self.collected_bytes());
+        self.write_pages(started).await
     }
 
     /// Writes the rows so far, however few, as pages.
@@ -109,6 +131,7 @@ impl FileEncoder {
             started.extend(column.flush()?);
         }
         self.write_pages(started).await?;
+        self.in_flight_bytes = 0;
         self.write_pages(vec![]).await
     }
 
@@ -170,7 +193,8 @@ impl FileEncoder {
     /// Returns their offsets. Small ones are written as one, since each write hops to another thread.
     async fn write_buffers(&mut self, buffers: &[&[u8]]) -> Result<Vec<u64>> {
         let padded = |buffer: &&[u8]| buffer.len().next_multiple_of(BUFFER_ALIGNMENT);
-        let (mut offsets, total) = (vec![], buffers.iter().map(padded).sum());
+        let (mut offsets, total) = (vec![], buffers.iter().map(padded).sum::<usize>());
+        self.written_bytes += total;
         if buffers.len() < 2 || total > MAX_PACKED_BYTES {
             for buffer in buffers {
                 offsets.push(self.file.write_external_buffer(buffer).await?.0);

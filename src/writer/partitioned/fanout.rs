@@ -19,7 +19,7 @@ use super::open_writers::OpenWriterLimit;
 use crate::format::batch_bytes;
 use crate::table::has_narrow_dictionary;
 use crate::writer::context::{RowIds, WriteContext};
-use crate::writer::memory::buffer_size;
+use crate::writer::memory::{Claim, buffer_size};
 use crate::writer::rolling::{PartitionId, RollingFileWriter};
 use crate::writer::spill::SpillBuffer;
 
@@ -43,6 +43,8 @@ pub(super) struct PartitionBuffer {
     /// Each with its average bytes per row.
     batches: Vec<(RecordBatch, usize)>,
     spill_buffer: SpillBuffer,
+    /// Counts `keys` and `groups`, which are never spilled.
+    group_memory: Claim,
     /// False if concatenating batches could overflow the keys of a dictionary.
     can_concat: bool,
 }
@@ -68,6 +70,7 @@ pub(super) struct FanoutWriter {
     context: Arc<WriteContext>,
     row_ids: RowIds,
     grouper: Grouper,
+    window_memory: Claim,
     buffer: PartitionBuffer,
     /// Writes the groups that fill a whole file.
     full_files: RollingFileWriter,
@@ -88,11 +91,13 @@ impl FanoutWriter {
             context: Arc::clone(context),
             row_ids,
             grouper: Grouper::new(settings.max_partitions, window),
+            window_memory: context.memory.rows.claim(0),
             buffer: PartitionBuffer {
                 keys: vec![],
                 groups: vec![],
                 batches: vec![],
                 spill_buffer: SpillBuffer::new(&context.task, budget),
+                group_memory: context.memory.overhead.claim(0),
                 can_concat,
             },
             full_files: RollingFileWriter::new(context, inputs),
@@ -114,15 +119,29 @@ impl FanoutWriter {
             for grouped in self.grouper.push(&batch, batch_bytes(&batch), &keys)? {
                 self.add(grouped).await?;
             }
+            self.window_memory.resize(self.grouper.buffered_bytes());
+            if self.context.memory.rows.is_overdrawn() {
+                self.flush_window().await?;
+            }
         }
+        self.flush_window().await?;
+        self.finish().await
+    }
+
+    async fn flush_window(&mut self) -> Result<()> {
         if let Some(grouped) = self.grouper.flush()? {
             self.add(grouped).await?;
         }
-        self.finish().await
+        self.window_memory.resize(0);
+        Ok(())
     }
 
     async fn add(&mut self, Grouped { batches, runs }: Grouped) -> Result<()> {
         let groups = self.grouper.keys().len();
+        // The grouper has each key in its hash table and as scalars, and `finish` copies those.
+        let new_keys = self.grouper.keys().iter().skip(self.buffer.groups.len());
+        let sizes = new_keys.map(|key| 3 * ScalarValue::size_of_vec(key) + size_of::<Group>());
+        self.buffer.group_memory.grow(sizes.sum());
         self.buffer.groups.resize_with(groups, Group::default);
         self.open_writers.resize_with(groups, || None);
         let (first, mut bytes) = (self.buffer.batches.len(), 2 * runs.len() * size_of::<Run>());
@@ -250,6 +269,7 @@ impl PartitionBuffer {
             self.groups[group]
                 .spilled
                 .push(self.spill_buffer.spill(&[batch])?);
+            self.group_memory.grow(size_of::<Range<u64>>());
         }
         Ok(())
     }

@@ -1,16 +1,15 @@
 //! Limits the files that partitioned writes keep open while they still read their input.
 
+use lance_io::object_writer::initial_upload_size;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 use crate::writer::context::{RowIds, WriteContext};
+use crate::writer::data_file::LOCAL_BUFFER_BYTES;
 use crate::writer::memory::share_of_limit;
 
 /// For all the writes of a process: half of the lowest common limit on file descriptors.
 static LOCAL: Semaphore = Semaphore::const_new(128);
 static REMOTE: Semaphore = Semaphore::const_new(16);
-/// The most that an open file keeps as its write or upload buffer.
-const LOCAL_BYTES: usize = 2 << 20;
-const REMOTE_BYTES: usize = 5 << 20;
 
 /// How many more files one input may open.
 pub(super) struct OpenWriterLimit {
@@ -22,8 +21,8 @@ impl OpenWriterLimit {
     /// For one of `inputs`.
     pub(super) fn new(context: &WriteContext, inputs: usize, row_ids: RowIds) -> Self {
         let (shared, bytes) = match context.writes_locally() {
-            true => (&LOCAL, LOCAL_BYTES),
-            false => (&REMOTE, REMOTE_BYTES),
+            true => (&LOCAL, LOCAL_BUFFER_BYTES),
+            false => (&REMOTE, initial_upload_size()),
         };
         // Lance's own writer cannot flush its pages on demand, and an open file buffers the stable
         // ids of all its rows. Neither would free the partition buffer.

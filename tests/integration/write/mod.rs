@@ -5,6 +5,7 @@ mod commits;
 mod encodings;
 mod faults;
 mod insert;
+mod memory;
 mod params;
 mod partitions;
 #[cfg(feature = "cli")]

@@ -70,6 +70,11 @@ impl Grouper {
         &self.keys.values
     }
 
+    /// The size of the batches that wait to be gathered.
+    pub(crate) fn buffered_bytes(&self) -> usize {
+        self.window.bytes
+    }
+
     /// Groups `batch`, of `bytes`, by `keys`, which have a value for each of its rows. If all its
     /// groups are interleaved, it may wait for later batches or for [`Self::flush`].
     pub(crate) fn push(
