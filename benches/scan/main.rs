@@ -27,7 +27,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 enum Suite {
     /// The 22 TPC-H queries.
     Tpch,
-    /// The same on datasets that pylance wrote, never analyzed. Set PYTHON to one that has it.
+    /// The same on datasets that pylance wrote, with only the statistics that earlier runs have
+    /// learned. Set PYTHON to one that has it.
     Pylance,
     /// Seven queries on `lineitem`.
     Lineitem,

@@ -42,7 +42,7 @@ enum Writer {
 const WRITERS: [(&str, Option<Writer>); 7] = [
     ("Dataset::write", Some(Writer::Lance)),
     ("Dataset::write, tuned", None),
-    ("Parquet COPY", Some(Writer::Parquet)),
+    ("Parquet COPY, zstd", Some(Writer::Parquet)),
     ("INSERT", insert(false, false)),
     ("INSERT, synced", insert(true, false)),
     ("INSERT, 64 partitions", insert(false, true)),
@@ -174,7 +174,11 @@ async fn measure(writer: Writer, batches: &[RecordBatch]) -> Measured {
                 RecordBatchIterator::new(Vec::from_iter(batches.iter().cloned().map(Ok)), schema);
             Dataset::write(reader, &uri, None).await.unwrap();
         }
-        Writer::Parquet => drop(run(&format!("COPY source TO '{uri}/' STORED AS PARQUET")).await),
+        Writer::Parquet => {
+            // DataFusion's default, spelled out because the published figures name it.
+            let format = "STORED AS PARQUET OPTIONS (compression 'zstd(3)')";
+            run(&format!("COPY source TO '{uri}/' {format}")).await;
+        }
         Writer::Builder => {
             let builder = InsertBuilder::new(&uri).with_option("sync_writes", "false");
             builder.execute(batches.to_vec()).await.unwrap();
