@@ -1,10 +1,9 @@
 //! Write speed on TPC-H `lineitem`, as ratios to peers in one interleaved run.
 //!
-//! `cargo bench --bench write [-- SCALE [ROUNDS [speed|grouping|memory]]]`
+//! `cargo bench --bench write [-- SCALE [ROUNDS [speed|memory]]]`
 
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
-mod grouping_speed;
 mod memory;
 #[path = "../tpch_data.rs"]
 #[allow(dead_code, unreachable_pub)]
@@ -70,18 +69,13 @@ async fn main() {
     let scale = (arguments.first()).map_or(1.0, |scale| scale.parse().expect("SCALE is a number"));
     let rounds = (arguments.get(1)).map_or(5, |rounds| rounds.parse().expect("ROUNDS is a count"));
     let wanted = |part: &str| arguments.get(2).is_none_or(|only| *only == part);
-    if wanted("speed") || wanted("grouping") {
+    if wanted("speed") {
         let batches = lineitem(scale);
         println!(
             "lineitem at scale {scale}: {} rows, median of {rounds} rounds",
             row_count(&batches)
         );
-        if wanted("speed") {
-            report_speed(&batches, scale, rounds).await;
-        }
-        if wanted("grouping") {
-            grouping_speed::report(&batches, rounds);
-        }
+        report_speed(&batches, scale, rounds).await;
     }
     if wanted("memory") {
         memory::report(scale);
@@ -102,7 +96,7 @@ async fn report_speed(batches: &[RecordBatch], scale: f64, rounds: usize) {
         }
     }
     let seconds = times.map(median);
-    let [lance, tuned, parquet, unpartitioned, _, partitioned, _] = seconds;
+    let [lance, tuned, parquet, ..] = seconds;
     println!(
         "\n{:24} {:>8} {:>5} {:>16} {:>10}",
         "", "seconds", "MB", "vs faster Lance", "vs Parquet"
@@ -114,10 +108,6 @@ async fn report_speed(batches: &[RecordBatch], scale: f64, rounds: usize) {
             ratios.0, ratios.1
         );
     }
-    println!(
-        "\n{PARTS} partitions at {:.2}x the unpartitioned rate",
-        unpartitioned / partitioned
-    );
 }
 
 fn lineitem(scale: f64) -> Vec<RecordBatch> {

@@ -3,8 +3,6 @@
 //! A batch that is one group passes through untouched, a group whose rows are contiguous is a
 //! slice of the batch, and only the remaining rows are gathered, all in one pass per column.
 //! Within a group rows keep their order. String views become `Utf8`, in the same copy if there is one.
-//!
-//! This module depends on nothing else in the crate, so that the benchmark can include it.
 
 mod buffer_pool;
 mod gather;
