@@ -3,15 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, UInt32Array};
-use arrow::compute::take_arrays;
+use arrow::array::{Array, ArrayRef};
 use arrow::datatypes::{Field, Schema};
 use arrow::row::{RowConverter, SortField};
 use datafusion::common::{DataFusionError, Result, ScalarValue, exec_datafusion_err};
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupOrdering;
 
-use super::narrow;
 use super::order::{CountingSort, Span};
 
 pub(super) struct GroupKeys {
@@ -35,31 +33,20 @@ impl GroupKeys {
         }
     }
 
-    /// Labels the rows of `keys`, and returns each group that has any, in order of first appearance.
+    /// Tells `sort` the group of each row, and returns the groups in order of first appearance.
     pub(super) fn find_groups(
         &mut self,
         keys: &[ArrayRef],
         sort: &mut CountingSort,
-    ) -> Result<Vec<(usize, Span)>> {
-        let (groups, spans);
-        if let Some(count) = narrow::label(keys, &mut sort.labels) {
-            // Only the first row of each label is looked up.
-            spans = sort.spans(count);
-            let first_rows = UInt32Array::from_iter_values(spans.iter().map(|span| span.first));
-            let mut found = vec![];
-            self.intern(&take_arrays(keys, &first_rows, None)?, &mut found)?;
-            groups = found;
-        } else {
-            self.intern(keys, &mut sort.labels)?;
-            spans = sort.spans(self.values.len());
-            groups = Vec::from_iter(spans.iter().map(|span| span.label));
-        }
-        for (group, span) in groups.iter().zip(&spans) {
-            if self.values[*group].is_empty() {
-                self.values[*group] = key_at(keys, span.first as usize)?;
+    ) -> Result<Vec<Span>> {
+        self.intern(keys, &mut sort.groups)?;
+        let spans = sort.spans(self.values.len());
+        for span in &spans {
+            if self.values[span.group].is_empty() {
+                self.values[span.group] = key_at(keys, span.first as usize)?;
             }
         }
-        Ok(groups.into_iter().zip(spans).collect())
+        Ok(spans)
     }
 
     /// Gives each row's group.
@@ -145,22 +132,21 @@ mod tests {
     }
 
     #[test]
-    fn each_key_has_one_group_whichever_way_its_batches_take() {
+    fn each_key_has_one_group_in_every_batch() {
         let types = [Int8, UInt8, Int16, UInt32, Int64, UInt64, Date32, Date64];
-        let (mut random, mut narrow_batches) = (StdRng::seed_from_u64(5), 0);
+        let mut random = StdRng::seed_from_u64(5);
         for round in 0..120 {
             let types = Vec::from_iter(types.choose_multiple(&mut random, 1 + round % 3));
             let (mut keys, mut sort) = (GroupKeys::new(usize::MAX), CountingSort::default());
             let mut known = HashMap::new();
             for rows in [20, 0, 1, 600, 20] {
                 let batch = Vec::from_iter(types.iter().map(|it| column(it, rows, &mut random)));
-                narrow_batches += usize::from(narrow::label(&batch, &mut vec![]).is_some());
                 let mut groups = vec![usize::MAX; rows];
                 let present = keys.find_groups(&batch, &mut sort).unwrap();
-                let mut sorted = sort.sorted(present.iter().map(|it| &it.1)).into_iter();
-                for (group, span) in present {
+                let mut sorted = sort.sorted(present.iter()).into_iter();
+                for span in present {
                     let rows = sorted.by_ref().take(span.rows as usize);
-                    rows.for_each(|row| groups[row as usize] = group);
+                    rows.for_each(|row| groups[row as usize] = span.group);
                 }
                 for (row, group) in groups.into_iter().enumerate() {
                     let key = key_at(&batch, row).unwrap();
@@ -170,6 +156,5 @@ mod tests {
             }
             assert_eq!(keys.values.len(), known.len());
         }
-        assert!((100..400).contains(&narrow_batches), "{narrow_batches}");
     }
 }
