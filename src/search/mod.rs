@@ -7,7 +7,6 @@
 mod exec;
 mod nearest;
 mod prefilter;
-mod probe;
 mod rank;
 mod read;
 mod table;

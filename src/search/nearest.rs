@@ -4,19 +4,15 @@ use arrow::array::{ArrayRef, AsArray, Float64Array};
 use arrow::datatypes::{DataType, Field, Float32Type};
 use datafusion::common::{internal_err, plan_err};
 use datafusion::error::Result;
-use datafusion::execution::SendableRecordBatchStream;
 use futures::TryStreamExt;
 use lance::index::{DatasetIndexExt, DatasetIndexInternalExt};
 use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::pb::VectorIndexDetails;
 use lance_index::vector::flat::compute_distance;
-use lance_index::vector::{self, ProbeParams};
 use lance_linalg::distance::DistanceType;
-use lance_table::format::IndexMetadata;
 use roaring::RoaringTreemap;
 
-use super::probe::probe;
-use super::rank::{Ranker, Ranking, add_scored_ids};
+use super::rank::{Ranker, Ranking};
 use super::read::addresses_of;
 use super::{DISTANCE, Query, vector_shape};
 use crate::error::At;
@@ -29,7 +25,7 @@ const MAX_ROWS_PER_READ: usize = 1 << 20;
 pub(super) async fn nearest(ranker: &Ranker<'_>, query: &Query<Vec<f64>>) -> Result<Ranking> {
     let (search, column) = (ranker.search, query.column.as_str());
     let (element, _) = vector_shape(ranker.dataset().schema(), column)?;
-    let (segments, of_index) = vector_index(ranker, column).await?.unzip();
+    let of_index = index_distance(ranker, column).await?;
     let distance = search.distance_type()?.or(of_index);
     let distance = distance.unwrap_or(match element {
         DataType::UInt8 => DistanceType::Hamming,
@@ -45,14 +41,14 @@ pub(super) async fn nearest(ranker: &Ranker<'_>, query: &Query<Vec<f64>>) -> Res
         column,
         vector: arrow::compute::cast(&Float64Array::from(query.value.clone()), &element)?,
         distance,
-        index: segments.filter(|_| search.use_index && of_index == Some(distance)),
+        uses_index: search.use_index && of_index == Some(distance),
     };
 
     let Some(candidates) = ranker.candidates.filter(|_| !search.fast_search) else {
         return nearest.through_lance().await;
     };
     // Without an index, Lance would read the vectors of the other rows too.
-    if nearest.index.is_some() && candidates.len() > ranker.k as u64 {
+    if nearest.uses_index && candidates.len() > ranker.k as u64 {
         let found = nearest.through_lance().await?;
         // The partitions that were probed may hold too few of the candidates.
         if found.len() >= ranker.k {
@@ -62,11 +58,8 @@ pub(super) async fn nearest(ranker: &Ranker<'_>, query: &Query<Vec<f64>>) -> Res
     nearest.among(candidates).await
 }
 
-/// The segments and the distance of the vector index on `column`, if there is one.
-async fn vector_index(
-    ranker: &Ranker<'_>,
-    column: &str,
-) -> Result<Option<(Vec<IndexMetadata>, DistanceType)>> {
+/// The distance of the vector index on `column`, if there is one.
+async fn index_distance(ranker: &Ranker<'_>, column: &str) -> Result<Option<DistanceType>> {
     let dataset = ranker.dataset();
     let field = dataset.schema().field(column).map(|field| &field.id);
     let indexes = dataset.load_indices().await.at(dataset.uri())?;
@@ -77,18 +70,13 @@ async fn vector_index(
         {
             continue;
         }
-        let segments = indexes.iter().filter(|other| other.name == index.name);
-        let segments = segments.cloned().collect();
         // Early writers recorded no details.
         let details = details.filter(|details| !details.value.is_empty());
         if let Some(Ok(details)) = details.map(|details| details.to_msg::<VectorIndexDetails>()) {
-            return Ok(Some((segments, details.metric_type().into())));
+            return Ok(Some(details.metric_type().into()));
         }
         let opened = dataset.open_vector_index(column, &index.uuid, &NoOpMetricsCollector);
-        return Ok(Some((
-            segments,
-            opened.await.at(dataset.uri())?.metric_type(),
-        )));
+        return Ok(Some(opened.await.at(dataset.uri())?.metric_type()));
     }
     Ok(None)
 }
@@ -98,15 +86,14 @@ struct Nearest<'a> {
     column: &'a str,
     vector: ArrayRef,
     distance: DistanceType,
-    /// The segments of the index, if it is to be used.
-    index: Option<Vec<IndexMetadata>>,
+    uses_index: bool,
 }
 
 impl Nearest<'_> {
     async fn through_lance(&self) -> Result<Ranking> {
         let (ranker, search) = (self.ranker, self.ranker.search);
         // Lance allocates for this many times `k` rows.
-        let factor = search.refine_factor.filter(|_| self.index.is_some());
+        let factor = search.refine_factor.filter(|_| self.uses_index);
         let factor = factor.map(|factor| factor.min(ranker.rows.div_ceil(ranker.k)));
         // Refine with our scan, which reads scattered vectors faster. That needs a larger `k`, and
         // without `nprobes` Lance would then probe more partitions.
@@ -114,14 +101,7 @@ impl Nearest<'_> {
 
         let k = ranker.k.saturating_mul(own_factor.unwrap_or(1));
         let factor = factor.filter(|_| own_factor.is_none());
-        let probed = match &self.index {
-            Some(segments) if factor.is_none() => probe(ranker, segments, self.query(k))?,
-            _ => None,
-        };
-        let mut found = match probed {
-            Some(batches) => self.nearest_of(batches, k).await?,
-            None => self.through_scanner(k, factor).await?,
-        };
+        let mut found = self.through_scanner(k, factor).await?;
 
         // When it runs short of candidates, Lance 14.0.2's `ANNIvfSubIndexExec` returns the rest of
         // the prefilter's rows at an infinite distance.
@@ -138,7 +118,7 @@ impl Nearest<'_> {
         scanner
             .nearest(self.column, &self.vector, k)
             .at(self.ranker.dataset().uri())?
-            .use_index(self.index.is_some())
+            .use_index(self.uses_index)
             .distance_metric(self.distance);
         if let Some(nprobes) = self.ranker.search.nprobes {
             scanner.nprobes(nprobes);
@@ -147,44 +127,6 @@ impl Nearest<'_> {
             scanner.refine(factor as u32);
         }
         self.ranker.run(scanner, DISTANCE).await
-    }
-
-    /// What the scanner would ask the index.
-    fn query(&self, k: usize) -> vector::Query {
-        let probes = ProbeParams {
-            nprobes: self.ranker.search.nprobes,
-            ..ProbeParams::default()
-        };
-        let (minimum_nprobes, maximum_nprobes, search_effort) = probes.resolve();
-        vector::Query {
-            column: self.column.to_owned(),
-            key: self.vector.clone(),
-            k,
-            lower_bound: None,
-            upper_bound: None,
-            minimum_nprobes,
-            maximum_nprobes,
-            search_effort,
-            ef: None,
-            refine_factor: None,
-            metric_type: Some(self.distance),
-            use_index: true,
-            query_parallelism: vector::DEFAULT_QUERY_PARALLELISM,
-            dist_q_c: 0.0,
-            approx_mode: Default::default(),
-        }
-    }
-
-    async fn nearest_of(&self, batches: SendableRecordBatchStream, k: usize) -> Result<Ranking> {
-        let (mut batches, mut found) = (batches.map_err(lance::Error::from), Vec::new());
-        while let Some(batch) = batches.try_next().await.at(self.ranker.dataset().uri())? {
-            add_scored_ids(&batch, DISTANCE, &mut found)?;
-            if found.len() / 4 > k {
-                keep_nearest(&mut found, k);
-            }
-        }
-        keep_nearest(&mut found, k);
-        self.ranker.by_address(found).await
     }
 
     async fn among(&self, row_ids: &RoaringTreemap) -> Result<Ranking> {

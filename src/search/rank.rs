@@ -85,15 +85,10 @@ impl Ranker<'_> {
     pub(super) fn scanner(&self) -> Scanner {
         let mut scanner = self.dataset().scan();
         scanner.with_row_id().prefilter(true);
-        if let Some(mask) = self.mask() {
-            scanner.with_row_id_prefilter(mask);
+        if let Some(candidates) = self.candidates {
+            scanner.with_row_id_prefilter(RowAddrMask::from_allowed(candidates.clone().into()));
         }
         scanner
-    }
-
-    pub(super) fn mask(&self) -> Option<RowAddrMask> {
-        let candidates = self.candidates?.clone();
-        Some(RowAddrMask::from_allowed(candidates.into()))
     }
 
     async fn matches(&self, query: &Query<String>) -> Result<Ranking> {
@@ -122,22 +117,14 @@ impl Ranker<'_> {
         while let Some(batch) = batches.try_next().await.at(uri)? {
             add_scored_ids(&batch, score, &mut found)?;
         }
-        self.by_address(found).await
-    }
-
-    pub(super) async fn by_address(&self, by_row_id: Vec<(u64, f32)>) -> Result<Ranking> {
-        let (row_ids, scores): (_, Vec<_>) = by_row_id.into_iter().unzip();
+        let (row_ids, scores): (_, Vec<_>) = found.into_iter().unzip();
         let addresses = self.reader.addresses(row_ids).await?;
         Ok(addresses.into_iter().zip(scores).collect())
     }
 }
 
 /// Adds the id and the `score` of each row of one of Lance's results to `found`.
-pub(super) fn add_scored_ids(
-    batch: &RecordBatch,
-    score: &str,
-    found: &mut Vec<(u64, f32)>,
-) -> Result<()> {
+fn add_scored_ids(batch: &RecordBatch, score: &str, found: &mut Vec<(u64, f32)>) -> Result<()> {
     let row_ids = batch
         .column_by_name(ROW_ID)
         .and_then(|ids| ids.as_primitive_opt::<UInt64Type>());
