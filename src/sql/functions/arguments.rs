@@ -1,13 +1,15 @@
 //! The constant arguments of a table function, given by position or by name.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray};
+use arrow::array::{Array, ArrayRef, AsArray, ListArray};
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Float64Type, UInt64Type};
 use datafusion::common::{ScalarValue, plan_datafusion_err, plan_err};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::Expr;
+use datafusion::sql::sqlparser::ast;
 
 pub(super) struct Arguments {
     function: &'static str,
@@ -146,6 +148,32 @@ impl Arguments {
             )
         })
     }
+}
+
+/// The value of a list such as `[0.5, -1]`. DataFusion would plan, coerce and fold each number of a
+/// query vector as an expression. `None` for anything else, and for a list of whole numbers.
+pub(super) fn float_list(list: &ast::Expr) -> Option<ScalarValue> {
+    let ast::Expr::Array(list) = list else {
+        return None;
+    };
+    let (mut numbers, mut has_point) = (Vec::with_capacity(list.elem.len()), false);
+    for item in &list.elem {
+        let (sign, item) = match item {
+            ast::Expr::UnaryOp { op, expr } if *op == ast::UnaryOperator::Minus => (-1.0, &**expr),
+            other => (1.0, other),
+        };
+        let ast::Expr::Value(ast::ValueWithSpan {
+            value: ast::Value::Number(digits, false),
+            ..
+        }) = item
+        else {
+            return None;
+        };
+        has_point |= digits.contains('.');
+        numbers.push(Some(sign * digits.parse::<f64>().ok()?));
+    }
+    let list = ListArray::from_iter_primitive::<Float64Type, _, _>([Some(numbers)]);
+    has_point.then(|| ScalarValue::List(Arc::new(list)))
 }
 
 /// The items of a list as `to`, if they are of the `accepted` kind and none is NULL.

@@ -42,12 +42,6 @@ fn names() -> impl Iterator<Item = &'static str> {
     listings.chain(SearchFunction::ALL.map(SearchFunction::name))
 }
 
-/// Whether `name` is that of a function that takes a vector.
-pub(super) fn takes_vector(name: &str) -> bool {
-    let functions = [SearchFunction::Vector, SearchFunction::Hybrid].map(SearchFunction::name);
-    (functions.iter()).any(|function| function.eq_ignore_ascii_case(name))
-}
-
 fn is_named(name: &ObjectName, function: &str) -> bool {
     matches!(name.0.as_slice(), [part]
         if part.as_ident().is_some_and(|ident| ident.value.eq_ignore_ascii_case(function)))
@@ -168,7 +162,10 @@ impl RelationPlanner for Relations {
             };
             let value = match identifier_text(value, &|ident| context.normalize_ident(ident)) {
                 Some(text) => lit(text),
-                None => context.sql_to_expr(value.clone(), &DFSchema::empty())?,
+                None => match arguments::float_list(value) {
+                    Some(list) => lit(list),
+                    None => context.sql_to_expr(value.clone(), &DFSchema::empty())?,
+                },
             };
             let name = name.map(|name| Column::from_name(name.to_ascii_lowercase()));
             planned.extend(name.map(Expr::Column));

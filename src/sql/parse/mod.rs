@@ -138,7 +138,6 @@ impl Tokens {
         }
         let (tokens, outcome) = tokenize(sql);
         outcome.map_err(ParserError::from)?;
-        let tokens = token_rewrite::query_vectors(tokens);
         let depth = limits::check_tokens(&tokens)?;
         Ok(Self { tokens, depth })
     }

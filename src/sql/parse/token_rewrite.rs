@@ -1,4 +1,4 @@
-//! Rewrites, in the tokens, the clauses that DataFusion's parser refuses or is slow on.
+//! Rewrites, in the tokens, the clauses that DataFusion's parser refuses.
 //!
 //! `t VERSION AS OF x` only parses in dialects that differ in much else, and there not with a tag.
 //! So it passes through the parser as `t(marker => x)`, and is put back in the syntax tree.
@@ -11,7 +11,6 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::{accept, is_word, peek_phrase};
-use crate::sql::functions;
 
 // No unquoted word has spaces, so a user's text cannot be mistaken for these.
 const VERSION: &str = "VERSION AS OF";
@@ -164,56 +163,4 @@ pub(super) fn merge_wildcards(tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> 
         );
     }
     rewritten
-}
-
-/// Joins the query vector of each search into one string, if it is a list of plain numbers. Planning
-/// each number as an expression would take about as long as the search.
-pub(super) fn query_vectors(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
-    let takes_vector =
-        |name: &Token| matches!(name, Token::Word(word) if functions::takes_vector(&word.value));
-    // The tokens before `kept` are done. Those from `next` on have not been looked at.
-    let (mut kept, mut next) = (0, 0);
-    while next < tokens.len() {
-        // The usual place: after a table and a column of one token each.
-        let list = match &tokens[..kept] {
-            [.., name, open, _, first, _, second]
-                if [&open.token, &first.token, &second.token]
-                    == [&Token::LParen, &Token::Comma, &Token::Comma]
-                    && takes_vector(&name.token) =>
-            {
-                list_of_numbers(&tokens[next..])
-            }
-            _ => None,
-        };
-        tokens.swap(kept, next);
-        next += list.as_ref().map_or(1, |(_, length)| *length);
-        if let Some((text, _)) = list {
-            tokens[kept].token = Token::SingleQuotedString(text);
-        }
-        kept += 1;
-    }
-    tokens.truncate(kept);
-    tokens
-}
-
-/// The text and the number of tokens of the argument that `tokens` start with, if it is such a list.
-fn list_of_numbers(tokens: &[TokenWithSpan]) -> Option<(String, usize)> {
-    let (mut text, mut before) = (String::new(), None::<&Token>);
-    for (at, TokenWithSpan { token, .. }) in tokens.iter().enumerate() {
-        let piece = match (before.replace(token), token) {
-            (None, Token::LBracket) => "[",
-            (Some(Token::LBracket | Token::Comma), Token::Minus) => "-",
-            (Some(Token::LBracket | Token::Comma | Token::Minus), Token::Number(digits, false))
-                if !digits.contains('_') =>
-            {
-                digits.as_str()
-            }
-            (Some(Token::Number(..)), Token::Comma) => ",",
-            (Some(Token::Number(..)), Token::RBracket) => "]",
-            (Some(Token::RBracket), Token::Comma | Token::RParen) => return Some((text, at)),
-            _ => return None,
-        };
-        text.push_str(piece);
-    }
-    None
 }

@@ -32,6 +32,22 @@ fn distance(kind: &str, a: &Vector, b: &Vector) -> f64 {
 }
 
 #[tokio::test]
+async fn a_query_vector_may_be_a_literal_of_any_width() {
+    for width in [768, 4096] {
+        let db = Database::new().await;
+        db.rows(&format!("CREATE TABLE t (v FLOAT[{width}])")).await;
+        db.rows(&format!("INSERT INTO t SELECT array_repeat(1.0, {width})"))
+            .await;
+        for (number, squared_distance) in [("-0.5", 2.25), ("3", 4.0)] {
+            let query = vec![number; width].join(", ");
+            let sql = format!("SELECT _distance FROM lance_vector_search('t', 'v', [{query}])");
+            let expected = squared_distance * width as f64;
+            assert_eq!(db.rows(&sql).await, [format!("{expected:.1}")]);
+        }
+    }
+}
+
+#[tokio::test]
 async fn exact_search_equals_brute_force() {
     let mut random = StdRng::seed_from_u64(5);
     for (element, stable_row_ids) in [("FLOAT", false), ("FLOAT", true), ("DOUBLE", false)] {
