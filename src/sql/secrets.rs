@@ -85,9 +85,8 @@ fn keyword(token: &Token) -> Keyword {
 }
 
 fn gives_credentials(tokens: &[Token]) -> bool {
-    let statements = tokens.split(|token| *token == Token::SemiColon);
-    tokens.iter().filter_map(text).any(is_secret_location)
-        || statements.into_iter().any(sets_secret)
+    let mut statements = tokens.split(|token| *token == Token::SemiColon);
+    tokens.iter().filter_map(text).any(is_secret_location) || statements.any(sets_secret)
 }
 
 /// Whether one statement gives a value to a secret key.

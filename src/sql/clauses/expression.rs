@@ -99,9 +99,8 @@ fn check_call(state: &SessionState, call: &Function) -> Result<()> {
             | FunctionArgumentClause::JsonReturningClause(_) => {}
         }
     }
-    match over {
-        Some(WindowType::WindowSpec(window)) => check_window(window)?,
-        Some(WindowType::NamedWindow(_)) | None => {}
+    if let Some(WindowType::WindowSpec(window)) = over {
+        check_window(window)?;
     }
 
     // The name of a function is folded whatever `enable_ident_normalization` says.
