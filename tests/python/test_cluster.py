@@ -128,6 +128,15 @@ def test_writers_run_on_executors_and_commit_once(db, cluster, location):
     assert min(cluster.count("Finished task")) > 0
 
 
+def test_a_sorted_table_is_written_in_order_on_a_cluster(db, cluster):
+    db.sql("CREATE TABLE source AS SELECT value AS id FROM range(60000)")
+    db.sql("CREATE TABLE t (k BIGINT, n BIGINT) WITH ORDER (k DESC)")
+    cluster.sql(db, "INSERT INTO t SELECT id % 5000, count(*) FROM source GROUP BY 1")
+    assert cluster.jobs() == 1
+    expected = [{"k": k, "n": 12} for k in reversed(range(5000))]
+    assert db.sql("SELECT * FROM t LIMIT 6000") == expected
+
+
 @pytest.mark.parametrize("hash_joins", ["false", "true"])
 def test_statements_give_the_same_rows_wherever_they_run(db, cluster, hash_joins):
     db.sql(

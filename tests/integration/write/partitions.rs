@@ -8,7 +8,7 @@ use datafusion::catalog::MemTable;
 use datafusion::error::Result;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SessionContext, col, lit};
-use datafusion_lance::{Dataset, InsertBuilder, LanceTableProvider, WriteMode};
+use datafusion_lance::{DataFrameExt, Dataset, InsertBuilder, LanceTableProvider, WriteMode};
 
 use super::scratch::*;
 
@@ -210,6 +210,20 @@ async fn with_order_sorts_within_each_partition() {
         by_partition(&table).await,
         BTreeMap::from([(0, vec![2, 0]), (1, vec![3, 1])])
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_data_frame_is_sorted_though_its_write_is_not_optimized() {
+    let context = session();
+    let table = Scratch::create(&context, "id BIGINT, p BIGINT", "WITH ORDER (p, id DESC)").await;
+    register_source(&context, |id| id % 3);
+    // The columns are matched by name.
+    let frame = context.sql("SELECT p, id FROM source").await.unwrap();
+    let written = frame.write_lance(&table.uri, Some(mode(WriteMode::Append)));
+    written.await.unwrap();
+    let mut expected = Vec::from_iter(0..24_000_i64);
+    expected.sort_by_key(|id| (id % 3, -id));
+    assert!(table.column("id").await == expected);
 }
 
 #[tokio::test]
