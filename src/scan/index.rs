@@ -18,6 +18,7 @@ use lance::index::DatasetIndexInternalExt;
 use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::scalar::expression::{ScalarIndexExpr, ScalarIndexSearch, apply_scalar_indices};
 use lance_select::{RowAddrSelection, RowAddrTreeMap};
+use lance_table::format::RowIdMeta;
 use roaring::RoaringBitmap;
 
 use super::access::AccessPlan;
@@ -260,6 +261,12 @@ impl Search<'_> {
         for position in self.access.0.iter().map(|fragment| fragment.position) {
             let fragment = self.plan.fragment(position);
             if !covered.contains(fragment.id as u32) || !fragment.overlays.is_empty() {
+                continue;
+            }
+            // Lance would read these row ids from a data file without verifying them.
+            if self.plan.verifier.is_some()
+                && matches!(fragment.row_id_meta, Some(RowIdMeta::Column))
+            {
                 continue;
             }
             let rows = if dataset.manifest.uses_stable_row_ids() {

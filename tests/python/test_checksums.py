@@ -100,3 +100,37 @@ def test_a_sound_table_with_many_features_passes(db):
     dataset.create_branch("side")
     branch = f"'{db.table('t')}/tree/side'"
     db.sql(f"CREATE EXTERNAL TABLE side STORED AS LANCE LOCATION {branch}; CHECK TABLE side")
+
+
+def test_row_ids_in_data_files_do_not_narrow_a_verifying_scan(db):
+    rows = pa.table({"id": range(20_000)})
+    options = {"max_rows_per_file": 5000, "enable_stable_row_ids": True}
+    dataset = lance.write_dataset(rows, db.table("t"), **options)
+    spill = {"lance.row_lineage.spill": "true", "lance.row_lineage.inline_max_bytes": "0"}
+    dataset.update_config(spill)
+    dataset.optimize.compact_files(target_rows_per_fragment=10_000)
+    dataset.create_scalar_index("id", "BTREE")
+    db.sql("ANALYZE TABLE t")
+    fragments = (
+        "SET lance.use_statistics = false; "
+        "SELECT count(*) AS n FROM lance_fragments('t', filter => 'id = 7')"
+    )
+    assert db.sql(fragments) == [{"n": 1}]
+    assert db.sql(VERIFY + fragments) == [{"n": 2}]
+    assert db.sql(VERIFY + "SELECT id FROM t WHERE id = 7") == [{"id": 7}]
+
+
+@pytest.mark.parametrize("version", ["2.0", "2.2"])
+def test_checksums_work_through_an_object_store(db, version):
+    db.sql(f"CREATE TABLE t (id BIGINT) WITH (data_storage_version = '{version}')")
+    # This scheme makes Lance treat a folder as it does a bucket.
+    uri = f"file-object-store://{db.table('t')}"
+    far = f"CREATE EXTERNAL TABLE far STORED AS LANCE LOCATION '{uri}';"
+    db.sql(far + "INSERT INTO far SELECT * FROM range(20000)")
+    assert counts(db)["data"][1] == 0
+    query = far + VERIFY + "SELECT sum(id) AS total FROM far"
+    assert db.sql(query) == [{"total": sum(range(20_000))}]
+    file = next(pathlib.Path(db.table("t"), "data").iterdir())
+    flip_first_bit(file)
+    assert file.name in failure(db, far + "CHECK TABLE far")
+    assert file.name in failure(db, query)
