@@ -5,9 +5,10 @@
 //! - on its way down, a filter follows column names, so it can reach a namesake in another table;
 //! - `min(a), max(a + 1)` filters for `min(a)` alone.
 //!
-//! With the plugin installed, `vetting` checks each against the whole plan. Otherwise a scan uses
-//! only those that it can tell are right from where it stands.
+//! With the plugin installed, `rules::dynamic_filters` checks each against the whole plan.
+//! Otherwise a scan uses only those that come from the join or top-k directly above it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
@@ -23,6 +24,8 @@ use super::conjunct::{cannot_fail, is_membership, tests_membership};
 use super::spec::{columns_of, replace_columns};
 
 type Expr = Arc<dyn PhysicalExpr>;
+/// Dynamic filters, by their expression id.
+pub(super) type SoundFilters = HashMap<u64, Origin>;
 
 /// With more partitions, probing each one's hash table costs more than the join does.
 const MAX_PROBED_PARTITIONS: usize = 4;

@@ -27,12 +27,11 @@ use futures::{StreamExt, stream};
 use lance::Dataset;
 
 use super::access::AccessPlan;
-use super::dynamic::{DynamicFilter, Origin};
+use super::dynamic::{DynamicFilter, Origin, SoundFilters};
 use super::metrics::{AllMetrics, ScanMetrics};
 use super::null_aware_join::NullAwareJoinGuard;
 use super::plan::ScanPlan;
 use super::stream::ScanPartition;
-use super::vetting::SoundFilters;
 use super::{explain, ordering, projection, statistics};
 
 #[derive(Clone)]

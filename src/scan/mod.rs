@@ -2,7 +2,7 @@
 //!
 //! 1. `spec` says what is wanted, and `plan` narrows the rows to read with statistics, indexes and
 //!    the limit. The result, an access plan, is plain data.
-//! 2. `exec` shares that among partitions and answers the optimizer.
+//! 2. `exec` splits that among partitions and answers the optimizer, helped by `rules`.
 //! 3. Each partition cuts its share into `morsels`, `filter`s them, and `stream`s what is left.
 
 mod access;
@@ -19,19 +19,19 @@ mod null_aware_join;
 mod ordering;
 mod plan;
 mod projection;
+mod rules;
 mod sample;
 mod source;
 mod spec;
 mod statistics;
 mod stream;
 mod tasks;
-mod vetting;
 
 pub(crate) use access::{AccessPlan, FragmentRanges};
 pub(crate) use exec::LanceScanExec;
 pub(crate) use plan::{ScanCaches, ScanPlan};
+pub(crate) use rules::install;
 pub(crate) use sample::{SampleSize, SampledTable};
 pub(crate) use source::ScanSource;
 pub(crate) use spec::{ScanColumn, ScanSpec, can_push_down};
 pub use tasks::{ScanTask, ScanTasks};
-pub(crate) use vetting::install;
