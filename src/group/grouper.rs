@@ -1,7 +1,7 @@
 //! Cuts a sorted stream of batches into groups.
 //!
-//! Whatever can be done once a batch is: finding the boundaries, dropping the key columns and
-//! counting memory. A group then costs one comparison, its key and one slice.
+//! Finding the boundaries, dropping the key columns and counting memory are done once for each
+//! batch. A group then costs one comparison, its key and one slice.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -19,14 +19,14 @@ use datafusion::execution::SendableRecordBatchStream;
 use datafusion::execution::memory_pool::MemoryReservation;
 use futures::{Stream, StreamExt};
 
-use super::order::{KeyComparator, KeyOrder, Step};
+use super::order::{KeyChange, KeyComparator, KeyOrder};
 
 type Group = (Vec<ScalarValue>, Vec<RecordBatch>);
 
 /// The stream that [`group_by_stream`](super::DataFrameExt::group_by_stream) returns.
 ///
 /// Each item is a key and its rows, in input order and without the key columns. The batches are
-/// slices of the input's. Only the group being gathered is held, and it counts in the session's
+/// slices of the input's. Only the group being gathered is kept, and it counts in the session's
 /// memory pool. The stream ends after its first error.
 pub struct BatchStreamGrouper {
     schema: SchemaRef,
@@ -50,7 +50,7 @@ impl BatchStreamGrouper {
             value_columns,
             batch: None,
             group: None,
-            held: HeldBuffers {
+            memory: GroupMemory {
                 reservation,
                 addresses: HashSet::new(),
             },
@@ -97,7 +97,7 @@ struct Running {
     batch: Option<SplitBatch>,
     /// The group being gathered. It is complete once another key or the end has been seen.
     group: Option<Group>,
-    held: HeldBuffers,
+    memory: GroupMemory,
 }
 
 /// A batch with at least one row, and the runs of equal keys that have not been taken from it.
@@ -109,14 +109,16 @@ struct SplitBatch {
 }
 
 impl Running {
-    /// The next complete group. `None` is the end of the input, with the last group left behind.
+    /// The next complete group. `None` is the end of the input; the last group is then in `group`.
     fn poll_group(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Group>>> {
         loop {
             let complete = if let Some(batch) = &mut self.batch
                 && let Some(run) = batch.runs.next()
             {
-                let step = self.order.step(&batch.comparator, run.start - 1, run.start);
-                self.take_run(run, step)?
+                let change = self
+                    .order
+                    .advance(&batch.comparator, run.start - 1, run.start);
+                self.take_run(run, change)?
             } else {
                 match ready!(self.input.poll_next_unpin(cx)).transpose()? {
                     Some(batch) if batch.num_rows() == 0 => None,
@@ -133,12 +135,13 @@ impl Running {
     /// Makes `batch` the current one and takes its first run.
     fn start_batch(&mut self, batch: &RecordBatch) -> Result<Option<Group>> {
         let keys = batch.project(&self.key_columns)?.columns().to_vec();
-        let step = match &self.batch {
+        let change = match &self.batch {
             Some(previous) => {
                 let across = KeyComparator::try_new(&previous.keys, &keys)?;
-                self.order.step(&across, previous.values.num_rows() - 1, 0)
+                self.order
+                    .advance(&across, previous.values.num_rows() - 1, 0)
             }
-            None => Step::Next,
+            None => KeyChange::Next,
         };
         let mut runs = match keys.iter().all(is_constant) {
             true => Vec::new().into_iter(),
@@ -146,26 +149,26 @@ impl Running {
         };
         let first_run = runs.next().unwrap_or(0..batch.num_rows());
         let values = batch.project(&self.value_columns)?;
-        if step == Step::Next {
-            self.held.clear();
+        if change == KeyChange::Next {
+            self.memory.clear();
         }
-        self.held.add(&values)?;
+        self.memory.add(&values)?;
         self.batch = Some(SplitBatch {
             comparator: KeyComparator::try_new(&keys, &keys)?,
             keys,
             values,
             runs,
         });
-        self.take_run(first_run, step)
+        self.take_run(first_run, change)
     }
 
     /// Adds a run of the current batch to its group, and returns the group that this completes.
-    fn take_run(&mut self, run: Range<usize>, step: Step) -> Result<Option<Group>> {
+    fn take_run(&mut self, run: Range<usize>, change: KeyChange) -> Result<Option<Group>> {
         let Some(batch) = &self.batch else {
             return Ok(None);
         };
         let rows = batch.values.slice(run.start, run.len());
-        if let (Step::Same, Some((_, batches))) = (&step, &mut self.group) {
+        if let (KeyChange::Same, Some((_, batches))) = (&change, &mut self.group) {
             batches.push(rows);
             return Ok(None);
         }
@@ -173,14 +176,14 @@ impl Running {
         for column in &batch.keys {
             key.push(ScalarValue::try_from_array(column, run.start)?);
         }
-        if step == Step::OutOfOrder {
+        if change == KeyChange::OutOfOrder {
             return Err(self.out_of_order(&key));
         }
         let complete = self.group.replace((key, vec![rows]));
         if run.start > 0 && complete.as_ref().is_some_and(|(_, rows)| rows.len() > 1) {
-            // The earlier batches leave with the group that spanned them.
-            self.held.clear();
-            self.held.add(&batch.values)?;
+            // Only the completed group used the earlier batches, so they no longer count.
+            self.memory.clear();
+            self.memory.add(&batch.values)?;
         }
         Ok(complete)
     }
@@ -203,8 +206,8 @@ impl Running {
     }
 }
 
-/// Whether `column` is known to hold one value, from a look at its bytes that is far cheaper than
-/// finding where values change. Most batches of a large group do.
+/// Whether `column` is known to have one value, as in most batches of a large group. Comparing its
+/// bytes is far cheaper than finding where values change.
 fn is_constant(column: &ArrayRef) -> bool {
     let Some(width) = column.data_type().primitive_width() else {
         return false;
@@ -218,12 +221,12 @@ fn is_constant(column: &ArrayRef) -> bool {
 }
 
 /// Counts the buffers that the current group keeps alive, each once however many slices share it.
-struct HeldBuffers {
+struct GroupMemory {
     reservation: MemoryReservation,
     addresses: HashSet<usize>,
 }
 
-impl HeldBuffers {
+impl GroupMemory {
     fn add(&mut self, batch: &RecordBatch) -> Result<()> {
         let columns = batch.columns().iter();
         let bytes = columns.map(|c| self.new_bytes(&c.to_data())).sum();

@@ -1,7 +1,7 @@
 //! Checks that keys arrive sorted, without being told the direction.
 //!
 //! Each key column starts with four possible orders: ascending or descending, NULLs first or last.
-//! Every step from one key to the next rules some out. While each column has one left, the keys
+//! Each change of key rules some out. While each column has one left, the keys
 //! are strictly monotone, so none can come back, and no set of seen keys is needed.
 
 use std::cmp::Ordering;
@@ -12,7 +12,7 @@ use datafusion::error::Result;
 
 /// How one key relates to the key before it.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Step {
+pub(super) enum KeyChange {
     Same,
     Next,
     OutOfOrder,
@@ -34,8 +34,14 @@ impl KeyOrder {
         Self { possible }
     }
 
-    /// Takes the step from row `before` on the left of `keys` to row `after` on their right.
-    pub(super) fn step(&mut self, keys: &KeyComparator, before: usize, after: usize) -> Step {
+    /// Compares row `before` on the left of `keys` with row `after` on their right, and rules out
+    /// the orders that this pair breaks.
+    pub(super) fn advance(
+        &mut self,
+        keys: &KeyComparator,
+        before: usize,
+        after: usize,
+    ) -> KeyChange {
         for (column, possible) in keys.columns.iter().zip(&mut self.possible) {
             let nulls_first = (column.nulls_first)(before, after);
             if nulls_first == Ordering::Equal {
@@ -47,11 +53,11 @@ impl KeyOrder {
             *possible &= fitting(nulls_first, ASCENDING_NULLS_FIRST, DESCENDING_NULLS_LAST)
                 | fitting(nulls_last, ASCENDING_NULLS_LAST, DESCENDING_NULLS_FIRST);
             return match *possible {
-                0 => Step::OutOfOrder,
-                _ => Step::Next,
+                0 => KeyChange::OutOfOrder,
+                _ => KeyChange::Next,
             };
         }
-        Step::Same
+        KeyChange::Same
     }
 }
 

@@ -12,7 +12,7 @@ use crate::table::FragmentSize;
 pub(crate) struct FragmentRanges {
     /// The fragment's position in the manifest.
     pub(crate) position: usize,
-    /// In order, apart and not empty.
+    /// Sorted, disjoint and not empty.
     pub(crate) ranges: Vec<Range<u32>>,
 }
 
@@ -111,7 +111,7 @@ impl AccessPlan {
         });
     }
 
-    /// Keeps no more than it takes to be sure of the first `limit` rows that are not deleted.
+    /// Keeps the shortest prefix that is sure to hold `limit` rows that are not deleted.
     pub(super) fn keep_first(&mut self, limit: usize, sizes: &[FragmentSize]) {
         let mut wanted = limit as u64;
         self.narrow(|fragment| {

@@ -20,12 +20,12 @@ use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
 use datafusion::physical_plan::joins::{HashExpr, HashTableLookupExpr};
 use parking_lot::Mutex;
 
-use super::dense_keys::{DenseKeyFilterCache, with_null_verdict};
+use super::dense_keys::{DenseKeyFilterCache, with_null_result};
 use super::spec::{columns_of, replace_columns};
 use crate::format::decode::{Decoded, FetchedBuffers, FragmentReader, Rows};
 use crate::stats::Predicate;
 
-/// A dictionary is worth judging whole if it has at most this many entries for each row at hand.
+/// A whole dictionary is evaluated if it has at most this many entries for each row to filter.
 const ENTRIES_PER_ROW: usize = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -47,13 +47,13 @@ pub(super) struct Conjunct {
     /// Over `schema`, which has just `columns`.
     expr: Arc<dyn PhysicalExpr>,
     schema: SchemaRef,
-    last_dictionary: Mutex<Option<Arc<Verdicts>>>,
-    tabulated: Option<Mutex<DenseKeyFilterCache>>,
+    last_dictionary: Mutex<Option<Arc<DictionaryMask>>>,
+    dense_keys: Option<Mutex<DenseKeyFilterCache>>,
 }
 
 /// Which entries of a dictionary pass, and whether NULL does.
 #[derive(Debug)]
-struct Verdicts {
+struct DictionaryMask {
     dictionary: ArrayRef,
     passes: Vec<bool>,
     null_passes: bool,
@@ -82,7 +82,7 @@ impl Conjunct {
             .iter()
             .all(|field| DenseKeyFilterCache::supports(field.data_type()));
         Ok(Self {
-            tabulated: (is_integer && tests_membership(expr)).then(Mutex::default),
+            dense_keys: (is_integer && tests_membership(expr)).then(Mutex::default),
             role,
             columns,
             predicate: Predicate::of(expr, read_schema),
@@ -92,29 +92,29 @@ impl Conjunct {
         })
     }
 
-    /// Calls `emit` with the verdicts on `rows`, in order.
+    /// Calls `emit` with the masks of consecutive parts of `rows`.
     pub(super) fn evaluate(
         &self,
         reader: &FragmentReader,
         rows: &Rows,
-        held: &FetchedBuffers,
+        fetched: &FetchedBuffers,
         mut emit: impl FnMut(&BooleanBuffer),
     ) -> Result<()> {
         let (&[column], Role::Required | Role::Optional) = (&self.columns[..], self.role) else {
             let arrays = self
                 .columns
                 .iter()
-                .map(|column| reader.decode(*column, rows, held));
+                .map(|column| reader.decode(*column, rows, fetched));
             emit(&self.passes(arrays.collect::<Result<_>>()?, rows.len())?);
             return Ok(());
         };
-        for page in reader.decode_pages(column, rows, held)? {
+        for page in reader.decode_pages(column, rows, fetched)? {
             if let Decoded::Coded { codes, dictionary } = &page
-                && let Some(verdicts) = self.verdicts(dictionary, codes.len())?
+                && let Some(mask) = self.dictionary_mask(dictionary, codes.len())?
             {
-                emit(&verdicts.look_up(codes));
-            } else if let Some(mut table) = self.tabulated.as_ref().and_then(Mutex::try_lock) {
-                emit(&table.passes(page.into_array()?, |values| self.values_pass(values))?);
+                emit(&mask.look_up(codes));
+            } else if let Some(mut cache) = self.dense_keys.as_ref().and_then(Mutex::try_lock) {
+                emit(&cache.passes(page.into_array()?, |values| self.values_pass(values))?);
             } else {
                 emit(&self.values_pass(page.into_array()?)?);
             }
@@ -122,7 +122,11 @@ impl Conjunct {
         Ok(())
     }
 
-    fn verdicts(&self, dictionary: &ArrayRef, rows: usize) -> Result<Option<Arc<Verdicts>>> {
+    fn dictionary_mask(
+        &self,
+        dictionary: &ArrayRef,
+        rows: usize,
+    ) -> Result<Option<Arc<DictionaryMask>>> {
         let known = self.last_dictionary.lock().clone();
         if let Some(known) = known.filter(|known| Arc::ptr_eq(&known.dictionary, dictionary)) {
             return Ok(Some(known));
@@ -130,15 +134,15 @@ impl Conjunct {
         if dictionary.is_empty() || dictionary.len() > rows * ENTRIES_PER_ROW {
             return Ok(None);
         }
-        let verdicts = Arc::new(Verdicts {
+        let mask = Arc::new(DictionaryMask {
             dictionary: Arc::clone(dictionary),
             passes: self.values_pass(Arc::clone(dictionary))?.iter().collect(),
             null_passes: self
                 .values_pass(new_null_array(dictionary.data_type(), 1))?
                 .value(0),
         });
-        *self.last_dictionary.lock() = Some(Arc::clone(&verdicts));
-        Ok(Some(verdicts))
+        *self.last_dictionary.lock() = Some(Arc::clone(&mask));
+        Ok(Some(mask))
     }
 
     fn values_pass(&self, values: ArrayRef) -> Result<BooleanBuffer> {
@@ -163,7 +167,7 @@ impl Conjunct {
     }
 }
 
-impl Verdicts {
+impl DictionaryMask {
     fn look_up(&self, codes: &UInt32Array) -> BooleanBuffer {
         // The code of a NULL can be anything.
         let (values, last) = (&codes.values()[..], self.passes.len() - 1);
@@ -171,7 +175,7 @@ impl Verdicts {
             self.passes[last.min(values[row] as usize)]
         });
         match codes.nulls() {
-            Some(valid) => with_null_verdict(&passes, valid, self.null_passes),
+            Some(valid) => with_null_result(&passes, valid, self.null_passes),
             None => passes,
         }
     }
@@ -185,12 +189,15 @@ pub(super) fn tests_membership(expr: &Arc<dyn PhysicalExpr>) -> bool {
     matches!(expr.exists(|node| Ok(is_membership(node))), Ok(true))
 }
 
-/// Whether `expr` gives a result, and always the same one, whatever values it is shown.
+/// Whether `expr` gives a result, and always the same one, for any input.
 pub(super) fn cannot_fail(expr: &Arc<dyn PhysicalExpr>, schema: &Schema) -> bool {
-    matches!(expr.exists(|node| Ok(!is_total(node, schema))), Ok(false))
+    matches!(
+        expr.exists(|node| Ok(!is_infallible(node, schema))),
+        Ok(false)
+    )
 }
 
-fn is_total(node: &Arc<dyn PhysicalExpr>, schema: &Schema) -> bool {
+fn is_infallible(node: &Arc<dyn PhysicalExpr>, schema: &Schema) -> bool {
     use Operator::{And, Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq, Or};
     if let Some(binary) = node.downcast_ref::<BinaryExpr>() {
         matches!(

@@ -1,8 +1,8 @@
-//! Remembers the verdict of a costly condition for every integer in a range.
+//! Caches the result of a costly condition for every integer in a range.
 //!
 //! A foreign key repeats the same few values, so probing a join's hash table once for each value
-//! beats probing it for each row. The table is made only after as many rows have been judged
-//! directly as it has entries, which bounds the work that it can waste.
+//! beats probing it for each row. The table is made only after as many rows have been
+//! evaluated directly as it has entries, which bounds the time that it can waste.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -21,10 +21,11 @@ const OUTSIDE: u8 = 2;
 #[derive(Debug, Default)]
 pub(super) struct DenseKeyFilterCache {
     seen: Option<RangeInclusive<i64>>,
-    /// Since the table was last made.
-    rows_judged: u64,
+    /// Since `mask` was last filled.
+    rows_evaluated: u64,
     first: i64,
-    verdicts: Vec<u8>,
+    /// For each value from `first` on, 1 if it passes and 0 if not; then [`OUTSIDE`].
+    mask: Vec<u8>,
 }
 
 impl DenseKeyFilterCache {
@@ -32,25 +33,25 @@ impl DenseKeyFilterCache {
         matches!(data_type, DataType::Int32 | DataType::Int64)
     }
 
-    /// `judge` cannot fail, and gives the same verdict on a value every time.
+    /// `evaluate` cannot fail, and gives the same result for a value every time.
     pub(super) fn passes(
         &mut self,
         values: ArrayRef,
-        judge: impl Fn(ArrayRef) -> Result<BooleanBuffer>,
+        evaluate: impl Fn(ArrayRef) -> Result<BooleanBuffer>,
     ) -> Result<BooleanBuffer> {
         if let Some(passes) = self.look_up(&values) {
             return Ok(match values.nulls() {
                 Some(valid) => {
-                    let null_passes = judge(new_null_array(values.data_type(), 1))?.value(0);
-                    with_null_verdict(&passes, valid, null_passes)
+                    let null_passes = evaluate(new_null_array(values.data_type(), 1))?.value(0);
+                    with_null_result(&passes, valid, null_passes)
                 }
                 None => passes,
             });
         }
-        if let Some(range) = self.range_worth_a_table(&values)? {
-            self.fill(range, values.data_type(), &judge)?;
+        if let Some(range) = self.range_worth_caching(&values)? {
+            self.fill(range, values.data_type(), &evaluate)?;
         }
-        judge(values)
+        evaluate(values)
     }
 
     fn look_up(&self, values: &ArrayRef) -> Option<BooleanBuffer> {
@@ -68,28 +69,28 @@ impl DenseKeyFilterCache {
         values: &[T],
         array: &ArrayRef,
     ) -> Option<BooleanBuffer> {
-        let last = self.verdicts.len().checked_sub(1)?;
-        let verdict = |value: T| {
+        let last = self.mask.len().checked_sub(1)?;
+        let entry_of = |value: T| {
             let entry = value.into().wrapping_sub(self.first).cast_unsigned();
-            self.verdicts[entry.min(last as u64) as usize]
+            self.mask[entry.min(last as u64) as usize]
         };
         let mut all = 0;
         let passes = BooleanBuffer::collect_bool(values.len(), |row| {
-            let found = verdict(values[row]);
+            let found = entry_of(values[row]);
             all |= found;
             found == 1
         });
-        // What lies under a NULL can be anything.
+        // The value slot of a NULL row is arbitrary.
         let is_inside = all < OUTSIDE
             || array.nulls().is_some_and(|valid| {
                 valid
                     .valid_indices()
-                    .all(|row| verdict(values[row]) != OUTSIDE)
+                    .all(|row| entry_of(values[row]) != OUTSIDE)
             });
         is_inside.then_some(passes)
     }
 
-    fn range_worth_a_table(&mut self, values: &ArrayRef) -> Result<Option<RangeInclusive<i64>>> {
+    fn range_worth_caching(&mut self, values: &ArrayRef) -> Result<Option<RangeInclusive<i64>>> {
         let entries = |range: &RangeInclusive<i64>| range.end().abs_diff(*range.start());
         if self
             .seen
@@ -103,15 +104,15 @@ impl DenseKeyFilterCache {
         let (Some(low), Some(high)) = (min(wide), max(wide)) else {
             return Ok(None);
         };
-        self.rows_judged += values.len() as u64;
+        self.rows_evaluated += values.len() as u64;
         let before = self.seen.take().unwrap_or(low..=high);
         let seen = self
             .seen
             .insert(low.min(*before.start())..=high.max(*before.end()));
-        // A sorted column never comes back to the values that it has passed.
-        let repeats = *seen == before && self.rows_judged > values.len() as u64;
+        // A range that still grows suggests a sorted column, whose values will not repeat.
+        let repeats = *seen == before && self.rows_evaluated > values.len() as u64;
         let size = entries(seen);
-        if !repeats || size > self.rows_judged {
+        if !repeats || size > self.rows_evaluated {
             return Ok(None);
         }
         let margin = (size / 32).cast_signed();
@@ -129,24 +130,24 @@ impl DenseKeyFilterCache {
         &mut self,
         range: RangeInclusive<i64>,
         data_type: &DataType,
-        judge: impl Fn(ArrayRef) -> Result<BooleanBuffer>,
+        evaluate: impl Fn(ArrayRef) -> Result<BooleanBuffer>,
     ) -> Result<()> {
-        let mut verdicts = Vec::new();
+        let mut mask = Vec::new();
         for start in range.clone().step_by(ENTRIES_AT_ONCE) {
             let end = start
                 .saturating_add(ENTRIES_AT_ONCE as i64 - 1)
                 .min(*range.end());
             let values: ArrayRef = Arc::new(Int64Array::from_iter_values(start..=end));
-            verdicts.extend(judge(cast(&values, data_type)?)?.iter().map(u8::from));
+            mask.extend(evaluate(cast(&values, data_type)?)?.iter().map(u8::from));
         }
-        verdicts.push(OUTSIDE);
-        (self.first, self.verdicts, self.rows_judged) = (*range.start(), verdicts, 0);
+        mask.push(OUTSIDE);
+        (self.first, self.mask, self.rows_evaluated) = (*range.start(), mask, 0);
         Ok(())
     }
 }
 
-/// Verdicts that were looked up by value, with those on what lies under NULLs put right.
-pub(super) fn with_null_verdict(
+/// Replaces the bits of NULL rows, which were looked up by arbitrary values, with `null_passes`.
+pub(super) fn with_null_result(
     passes: &BooleanBuffer,
     valid: &NullBuffer,
     null_passes: bool,
@@ -167,7 +168,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_table_gives_the_same_verdicts_for_less_work() {
+    fn the_cache_gives_the_same_mask_with_fewer_evaluations() {
         let direct = |values: &ArrayRef| -> BooleanBuffer {
             let wide = cast(values, &DataType::Int64).unwrap();
             let wide = wide.as_primitive::<Int64Type>().iter();
@@ -181,7 +182,7 @@ mod tests {
             (DataType::Int32, -100),
             (DataType::Int32, i64::from(i32::MAX) - 300),
         ] {
-            let (mut table, judged) = (DenseKeyFilterCache::default(), Cell::new(0));
+            let (mut table, evaluated) = (DenseKeyFilterCache::default(), Cell::new(0));
             for round in 0..50 {
                 let spread = if round < 25 { 100 } else { 300 };
                 let value = |_| {
@@ -191,16 +192,16 @@ mod tests {
                 };
                 let values =
                     cast(&(0..500).map(value).collect::<Int64Array>(), &data_type).unwrap();
-                let judge = |values: ArrayRef| {
-                    judged.set(judged.get() + values.len());
+                let evaluate = |values: ArrayRef| {
+                    evaluated.set(evaluated.get() + values.len());
                     Ok(direct(&values))
                 };
                 assert_eq!(
-                    table.passes(Arc::clone(&values), judge).unwrap(),
+                    table.passes(Arc::clone(&values), evaluate).unwrap(),
                     direct(&values)
                 );
             }
-            assert!(judged.get() < 5000, "{}", judged.get());
+            assert!(evaluated.get() < 5000, "{}", evaluated.get());
         }
     }
 }

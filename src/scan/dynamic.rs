@@ -2,7 +2,7 @@
 //!
 //! They are optional, and DataFusion 54 hands a scan some that would lose rows:
 //! - a join's filter drops NULL keys even where NULL equals NULL, or where `NOT IN` must see them;
-//! - on its way down, a filter follows column names, so it can reach a namesake in another table;
+//! - on its way down, a filter follows column names, so it can reach another table's column;
 //! - `min(a), max(a + 1)` filters for `min(a)` alone.
 //!
 //! With the plugin installed, `rules::dynamic_filters` checks each against the whole plan.
@@ -37,7 +37,7 @@ pub(super) enum Origin {
     Join,
     TopK,
     Aggregate,
-    /// The scan's own parent. It is used if it turns out to be a join's, with care for NULLs.
+    /// The scan's own parent. It is used only if it is a join's, and then passes NULL keys.
     Parent,
     /// Anything else. It is not used.
     Unknown,
@@ -82,7 +82,7 @@ impl DynamicFilter {
         self.expr.snapshot_generation()
     }
 
-    /// `None` if it has nothing safe to say.
+    /// `None` if the filter passes every row, or is not safe to use in its present state.
     pub(super) fn current(&self, schema: &Schema) -> Result<Option<Conditions>> {
         let expr = self.over_scan_columns(&self.expr.current()?, schema)?;
         let columns = columns_of(&expr);
@@ -156,7 +156,7 @@ fn alternatives(expr: &Expr) -> usize {
     }
 }
 
-/// A partitioned join picks each row's condition by its hash. Any row that passes meets one of them.
+/// A partitioned join picks a condition by each row's hash, so a row that passes meets one of them.
 fn partition_branches(expr: &Expr) -> Option<Vec<Expr>> {
     let case = expr.downcast_ref::<CaseExpr>()?;
     let branches = case
@@ -172,7 +172,7 @@ fn partition_branches(expr: &Expr) -> Option<Vec<Expr>> {
     )
 }
 
-/// A key that is among the join's is also within their bounds.
+/// Drops the range test beside a membership test, which implies it.
 fn without_implied_bounds(expr: &Expr) -> Expr {
     let memberships: Vec<_> = split_conjunction(expr)
         .into_iter()

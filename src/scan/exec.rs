@@ -39,7 +39,8 @@ pub(crate) struct LanceScanExec {
     plan: Arc<ScanPlan>,
     /// One for each partition: consecutive runs of storage order.
     shares: Vec<Arc<AccessPlan>>,
-    stays_whole: bool,
+    /// It must stay one partition, because a LIMIT or OFFSET relies on storage order.
+    keeps_storage_order: bool,
     /// The first key of a sort directly above, as a column of the plan.
     sorted_by: Option<(usize, SortOptions)>,
     /// Where the orders that it reports put NULLs, if either is true.
@@ -48,16 +49,16 @@ pub(crate) struct LanceScanExec {
     is_never_cast: bool,
     properties: Arc<PlanProperties>,
     statistics: OnceLock<Arc<Statistics>>,
-    witness: Arc<NullAwareJoinGuard>,
+    null_aware_guard: Arc<NullAwareJoinGuard>,
     metrics: AllMetrics,
 }
 
 impl LanceScanExec {
     pub(crate) fn new(plan: ScanPlan, config: &ConfigOptions) -> Self {
-        // The first rows in storage order are those of one partition.
-        let stays_whole = plan.spec.limit.is_some() && plan.all_rows_match;
+        // Only one partition can return the first rows in storage order.
+        let keeps_storage_order = plan.spec.limit.is_some() && plan.all_rows_match;
         let is_small = plan.access.rows() <= config.execution.batch_size as u64;
-        let partitions = if stays_whole || is_small {
+        let partitions = if keeps_storage_order || is_small {
             1
         } else {
             config.execution.target_partitions
@@ -66,7 +67,7 @@ impl LanceScanExec {
         // A merge join wants NULLs first.
         let nulls_first = (!config.optimizer.prefer_hash_join).then_some(true);
         Self {
-            stays_whole,
+            keeps_storage_order,
             ..Self::from_parts(plan, shares, nulls_first)
         }
     }
@@ -80,10 +81,10 @@ impl LanceScanExec {
         Self {
             properties: properties(&plan, shares.len(), ordering::orderings(&plan, nulls_first)),
             nulls_first,
-            witness: Arc::new(NullAwareJoinGuard::new(shares.len())),
+            null_aware_guard: Arc::new(NullAwareJoinGuard::new(shares.len())),
             plan: Arc::new(plan),
             shares: shares.into_iter().map(Arc::new).collect(),
-            stays_whole: false,
+            keeps_storage_order: false,
             sorted_by: None,
             dynamic: Vec::new(),
             is_never_cast: false,
@@ -109,7 +110,7 @@ impl LanceScanExec {
     pub(crate) fn in_storage_order(&self) -> Arc<dyn ExecutionPlan> {
         Arc::new(
             Self {
-                stays_whole: true,
+                keeps_storage_order: true,
                 sorted_by: None,
                 ..self.clone()
             }
@@ -117,9 +118,8 @@ impl LanceScanExec {
         )
     }
 
-    /// Whether it is one partition because the order of its rows matters.
-    pub(super) fn stays_whole(&self) -> bool {
-        self.stays_whole
+    pub(super) fn keeps_storage_order(&self) -> bool {
+        self.keeps_storage_order
     }
 
     /// No node above casts a column and keeps its statistics.
@@ -149,7 +149,7 @@ impl LanceScanExec {
             .into_iter()
             .map(Arc::new)
             .collect();
-        self.witness = Arc::new(NullAwareJoinGuard::new(partitions));
+        self.null_aware_guard = Arc::new(NullAwareJoinGuard::new(partitions));
         self.with_new_properties()
     }
 
@@ -226,7 +226,8 @@ impl ExecutionPlan for LanceScanExec {
         partitions: usize,
         _: &ConfigOptions,
     ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
-        let changes = !self.stays_whole && partitions > 0 && partitions != self.shares.len();
+        let changes =
+            !self.keeps_storage_order && partitions > 0 && partitions != self.shares.len();
         Ok(changes.then(|| Arc::new(self.clone().split(partitions)) as _))
     }
 
@@ -247,14 +248,14 @@ impl ExecutionPlan for LanceScanExec {
         })
     }
 
-    /// Where the sort stays, knowing of it tells a top-k's dynamic filter from an aggregate's.
+    /// If the sort stays, its key is recorded to recognise its top-k filter later.
     fn try_pushdown_sort(
         &self,
         order: &[PhysicalSortExpr],
     ) -> Result<SortOrderPushdownResult<Arc<dyn ExecutionPlan>>> {
         let first = order
             .first()
-            .filter(|_| self.plan.spec.limit.is_none() && !self.stays_whole);
+            .filter(|_| self.plan.spec.limit.is_none() && !self.keeps_storage_order);
         let column = first.and_then(|key| {
             self.plan
                 .spec
@@ -302,7 +303,7 @@ impl ExecutionPlan for LanceScanExec {
         let dynamic: Vec<_> = offered
             .filter_map(|offer| DynamicFilter::new(&offer.filter, &spec.output, sorted_by))
             .collect();
-        // Every filter is optional here, so whoever offered it still applies it.
+        // Every filter is optional here, so the operator that made it still applies it.
         let answer = FilterPushdownPropagation::all_unsupported(result);
         if dynamic.is_empty() {
             return Ok(answer);
@@ -346,7 +347,7 @@ impl ExecutionPlan for LanceScanExec {
             return internal_err!("the scan has no partition {partition}");
         };
         let has = |origin: Origin| self.dynamic.iter().any(|filter| filter.origin == origin);
-        let work = ScanPartition {
+        let scan = ScanPartition {
             plan: Arc::clone(&self.plan),
             share: Arc::clone(share),
             partitions: self.shares.len(),
@@ -356,11 +357,11 @@ impl ExecutionPlan for LanceScanExec {
             metrics: ScanMetrics::new(&self.metrics, partition),
         };
         if partition == 0 {
-            work.metrics.add_skipped_by_planning(&self.plan);
+            scan.metrics.add_skipped_by_planning(&self.plan);
         }
         let mut batches = match has(Origin::Parent) {
-            true => Arc::clone(&self.witness).run(partition, work, task),
-            false => work.run(task),
+            true => Arc::clone(&self.null_aware_guard).run(partition, scan, task),
+            false => scan.run(task),
         };
         let baseline = BaselineMetrics::new(&self.metrics.set, partition);
         let measured = stream::poll_fn(move |context| {

@@ -20,52 +20,55 @@ use super::spec::columns_of;
 use crate::stats::Predicate;
 
 /// An optional condition that keeps a larger share of its rows costs more than it saves.
-const USEFUL_SHARE: f64 = 0.6;
+const MAX_USEFUL_SELECTIVITY: f64 = 0.6;
 /// For this many morsels, such a condition is left out before it is tried again.
-const REST: u64 = 32;
+const PAUSED_MORSELS: u64 = 32;
 
-/// A condition and how it has done so far.
+/// A condition with its measured cost and selectivity.
 #[derive(Debug, Clone)]
-pub(super) struct Measured {
-    pub(super) step: Arc<Conjunct>,
-    record: Arc<Record>,
+pub(super) struct MeasuredConjunct {
+    pub(super) conjunct: Arc<Conjunct>,
+    measurements: Arc<Measurements>,
 }
 
 #[derive(Debug, Default)]
-struct Record {
+struct Measurements {
     nanos: AtomicU64,
     removed: AtomicU64,
-    resting: AtomicU64,
+    paused_for: AtomicU64,
 }
 
-impl Measured {
-    fn new(step: Conjunct, record: Arc<Record>) -> Self {
+impl MeasuredConjunct {
+    fn new(conjunct: Conjunct, measurements: Arc<Measurements>) -> Self {
         Self {
-            step: Arc::new(step),
-            record,
+            conjunct: Arc::new(conjunct),
+            measurements,
         }
     }
 
     pub(super) fn report(&self, rows: usize, kept: usize, took: Duration) {
-        // Halving the past lets the order follow data that changes.
+        // Older measurements decay, so that the order adapts when the data changes.
         let blend =
             |total: &AtomicU64, now: u64| total.store(total.load(Relaxed) / 2 + now, Relaxed);
-        blend(&self.record.nanos, took.as_nanos() as u64);
-        blend(&self.record.removed, (rows - kept) as u64);
-        if self.step.role == Role::Optional && kept as f64 > rows as f64 * USEFUL_SHARE {
-            self.record.resting.store(REST, Relaxed);
+        blend(&self.measurements.nanos, took.as_nanos() as u64);
+        blend(&self.measurements.removed, (rows - kept) as u64);
+        if self.conjunct.role == Role::Optional
+            && kept as f64 > rows as f64 * MAX_USEFUL_SELECTIVITY
+        {
+            self.measurements.paused_for.store(PAUSED_MORSELS, Relaxed);
         }
     }
 
     /// Picoseconds for each row removed; zero until it has run.
     fn cost(&self) -> u64 {
-        self.record.nanos.load(Relaxed).saturating_mul(1000)
-            / (self.record.removed.load(Relaxed) + 1)
+        self.measurements.nanos.load(Relaxed).saturating_mul(1000)
+            / (self.measurements.removed.load(Relaxed) + 1)
     }
 
-    fn takes_its_turn(&self) -> bool {
-        self.record
-            .resting
+    /// False while the condition is paused. Each call counts one morsel of the pause.
+    fn is_due(&self) -> bool {
+        self.measurements
+            .paused_for
             .fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1))
             .is_err()
     }
@@ -73,17 +76,17 @@ impl Measured {
 
 pub(super) struct RowFilter {
     schema: Schema,
-    fixed: Vec<Measured>,
-    dynamic: Vec<Followed>,
+    fixed: Vec<MeasuredConjunct>,
+    dynamic: Vec<TrackedFilter>,
 }
 
 /// The current state of a dynamic filter.
-struct Followed {
+struct TrackedFilter {
     filter: DynamicFilter,
     generation: Option<u64>,
-    /// The whole of it, for zones.
+    /// Prunes zones.
     predicate: Predicate,
-    step: Option<Measured>,
+    conjunct: Option<MeasuredConjunct>,
 }
 
 impl RowFilter {
@@ -95,84 +98,89 @@ impl RowFilter {
             .iter()
             .filter(|_| !plan.all_rows_match)
             .cloned();
-        let (total, partial): (Vec<_>, Vec<_>) =
+        let (infallible, fallible): (Vec<_>, Vec<_>) =
             filters.partition(|filter| cannot_fail(filter, &schema));
-        let mut steps = by_columns(total, &schema)?;
+        let mut conjuncts = by_columns(infallible, &schema)?;
         // Until costs are known, narrow columns go first.
-        steps.sort_by_key(|step| {
-            let widths = step
+        conjuncts.sort_by_key(|conjunct| {
+            let widths = conjunct
                 .columns
                 .iter()
                 .map(|column| schema.field(*column).data_type().primitive_width());
             widths.map(|width| width.unwrap_or(64)).sum::<usize>()
         });
-        for filter in &partial {
-            steps.push(Conjunct::new(filter, Role::MayFail, &schema)?);
+        for filter in &fallible {
+            conjuncts.push(Conjunct::new(filter, Role::MayFail, &schema)?);
         }
-        let follow = |filter: &DynamicFilter| Followed {
+        let track = |filter: &DynamicFilter| TrackedFilter {
             filter: filter.clone(),
             generation: None,
             predicate: Predicate::Unknown,
-            step: None,
+            conjunct: None,
         };
         Ok(Self {
             schema,
-            fixed: steps
+            fixed: conjuncts
                 .into_iter()
-                .map(|step| Measured::new(step, Arc::default()))
+                .map(|conjunct| MeasuredConjunct::new(conjunct, Arc::default()))
                 .collect(),
-            dynamic: dynamic.iter().map(follow).collect(),
+            dynamic: dynamic.iter().map(track).collect(),
         })
     }
 
-    /// Catches up with the dynamic filters.
+    /// Rebuilds the conditions of the dynamic filters that have changed.
     pub(super) fn refresh(&mut self) -> Result<()> {
-        for followed in &mut self.dynamic {
-            let generation = Some(followed.filter.generation());
-            if std::mem::replace(&mut followed.generation, generation) == generation {
+        for tracked in &mut self.dynamic {
+            let generation = Some(tracked.filter.generation());
+            if std::mem::replace(&mut tracked.generation, generation) == generation {
                 continue;
             }
-            let Some(current) = followed.filter.current(&self.schema)? else {
+            let Some(current) = tracked.filter.current(&self.schema)? else {
                 continue;
             };
-            followed.predicate = Predicate::of(&current.for_zones, &self.schema);
-            let record = followed
-                .step
+            tracked.predicate = Predicate::of(&current.for_zones, &self.schema);
+            let measurements = tracked
+                .conjunct
                 .take()
-                .map(|known| known.record)
+                .map(|known| known.measurements)
                 .unwrap_or_default();
-            let step = Conjunct::new(&current.for_rows, Role::Optional, &self.schema)?;
-            followed.step = Some(Measured::new(step, record));
+            let conjunct = Conjunct::new(&current.for_rows, Role::Optional, &self.schema)?;
+            tracked.conjunct = Some(MeasuredConjunct::new(conjunct, measurements));
         }
         Ok(())
     }
 
     pub(super) fn dynamic_predicates(&self) -> impl Iterator<Item = &Predicate> {
-        self.dynamic.iter().map(|followed| &followed.predicate)
+        self.dynamic.iter().map(|tracked| &tracked.predicate)
     }
 
     pub(super) fn fixed_predicates(&self) -> impl Iterator<Item = &Predicate> {
-        self.fixed.iter().map(|measured| &measured.step.predicate)
+        self.fixed
+            .iter()
+            .map(|measured| &measured.conjunct.predicate)
     }
 
-    /// The conditions for one morsel, in order, without those that `is_settled` there.
-    pub(super) fn steps(&self, is_settled: impl Fn(&Predicate) -> bool) -> Vec<Measured> {
+    /// The conditions for one morsel, in order, without those that statistics show to be true.
+    pub(super) fn conjuncts(
+        &self,
+        is_always_true: impl Fn(&Predicate) -> bool,
+    ) -> Vec<MeasuredConjunct> {
         let all = self
             .fixed
             .iter()
-            .chain(self.dynamic.iter().flat_map(|followed| &followed.step));
+            .chain(self.dynamic.iter().flat_map(|tracked| &tracked.conjunct));
         let open = all
-            .filter(|measured| !is_settled(&measured.step.predicate) && measured.takes_its_turn());
-        let mut steps: Vec<_> = open.cloned().collect();
-        steps.sort_by_cached_key(|measured| match measured.step.role {
+            .filter(|measured| !is_always_true(&measured.conjunct.predicate) && measured.is_due());
+        let mut conjuncts: Vec<_> = open.cloned().collect();
+        conjuncts.sort_by_cached_key(|measured| match measured.conjunct.role {
             Role::MayFail => u64::MAX,
             Role::Required | Role::Optional => measured.cost().min(u64::MAX - 1),
         });
-        steps
+        conjuncts
     }
 }
 
-/// One step for the conditions on each set of columns, which are then decoded once.
+/// One conjunct for the conditions on each set of columns, which are then decoded once.
 fn by_columns(conditions: Vec<Arc<dyn PhysicalExpr>>, schema: &Schema) -> Result<Vec<Conjunct>> {
     let mut groups = BTreeMap::<_, Vec<_>>::new();
     for condition in conditions {

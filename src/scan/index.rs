@@ -1,7 +1,7 @@
 //! Narrows an access plan with the dataset's scalar indexes.
 //!
 //! An index only proposes rows: the scan still evaluates every filter. It must not lose any, so it
-//! is given only conditions that it is known to answer as DataFusion does, and it is believed only
+//! is given only conditions that it is known to answer as DataFusion does, and it is trusted only
 //! for fragments that it covers and that no overlay has changed.
 
 use std::collections::{BTreeMap, HashMap};
@@ -27,7 +27,7 @@ use super::spec::columns_of;
 use crate::stats::{Predicate, ZONE_ROWS};
 
 /// Looking rows up is slower than scanning for them when it finds more than this share.
-const LARGEST_SHARE: f64 = 0.05;
+const MAX_SELECTIVITY: f64 = 0.05;
 
 /// Candidate rows by the position of their fragment. A fragment that is missing may match anywhere.
 type Candidates = HashMap<usize, RoaringBitmap>;
@@ -115,7 +115,7 @@ fn keeps_many(plan: &ScanPlan, names: &[String]) -> bool {
         .iter()
         .filter(|filter| columns_of(filter) == [column]);
     let predicate = Predicate::all(filters.map(|filter| Predicate::of(filter, &schema)));
-    data_type.is_primitive() && predicate.selectivity(&|_| Some(&summary)) > LARGEST_SHARE
+    data_type.is_primitive() && predicate.selectivity(&|_| Some(&summary)) > MAX_SELECTIVITY
 }
 
 /// A condition in stored types that every row matching `filter` meets. Negations are left out

@@ -27,7 +27,7 @@ pub(super) struct ScanMetrics {
     /// Rows of the zones read, deleted ones included, before filtering.
     pub(super) rows_read: Count,
     pub(super) bytes_read: Count,
-    /// Zones in which statistics spared evaluating the filter.
+    /// Zones in which statistics show that every row passes the filter.
     pub(super) zones_matched_whole: Count,
     /// Those of `zones_skipped` that a dynamic filter ruled out.
     pub(super) zones_skipped_at_runtime: Count,

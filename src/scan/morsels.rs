@@ -13,7 +13,7 @@ use roaring::RoaringBitmap;
 use tokio::sync::OnceCell;
 
 use super::access::{AccessPlan, FragmentRanges};
-use super::filter::{Measured, RowFilter};
+use super::filter::{MeasuredConjunct, RowFilter};
 use super::metrics::{ScanMetrics, WHOLE_FRAGMENT};
 use super::plan::ScanPlan;
 use crate::format::decode::{FragmentReader, ReadContext, Rows};
@@ -28,7 +28,7 @@ pub(super) struct OpenFragment {
 pub(super) struct Morsel {
     pub(super) fragment: Arc<OpenFragment>,
     pub(super) rows: Rows,
-    pub(super) steps: Vec<Measured>,
+    pub(super) conjuncts: Vec<MeasuredConjunct>,
 }
 
 pub(super) struct Morsels {
@@ -39,10 +39,10 @@ pub(super) struct Morsels {
     zones_per_morsel: usize,
     best_first: Option<(usize, SortOptions)>,
     fragments: std::vec::IntoIter<FragmentRanges>,
-    current: Option<Current>,
+    current: Option<FragmentCursor>,
 }
 
-struct Current {
+struct FragmentCursor {
     ranges: FragmentRanges,
     open: Option<Arc<OpenFragment>>,
     /// The zones of each morsel to come.
@@ -79,7 +79,7 @@ impl Morsels {
         }
     }
 
-    fn begin(&self, ranges: FragmentRanges) -> Current {
+    fn begin(&self, ranges: FragmentRanges) -> FragmentCursor {
         let (plan, position) = (&self.plan, ranges.position);
         // Zones that match whole are kept apart from the others, so they need no filtering.
         let matches_whole = |zone: u32| {
@@ -106,7 +106,7 @@ impl Morsels {
                 Zone::union(window.iter().map(|zone| stats.zone(*zone)))
             });
         }
-        Current {
+        FragmentCursor {
             ranges,
             open: None,
             windows: windows.into(),
@@ -161,13 +161,13 @@ impl Morsels {
             return None;
         }
         let rows = Rows::from_ranges(&zones.iter().flat_map(ranges_in).collect::<Vec<_>>());
-        let is_settled = |predicate: &Predicate| {
+        let is_always_true = |predicate: &Predicate| {
             zones
                 .iter()
                 .all(|zone| outcomes(predicate, zone).is_always_true())
         };
         let count = metrics.count_once(position, &zones);
-        if !plan.spec.filters.is_empty() && self.filter.fixed_predicates().all(is_settled) {
+        if !plan.spec.filters.is_empty() && self.filter.fixed_predicates().all(is_always_true) {
             metrics.zones_matched_whole.add(count);
         }
         metrics.zones_read.add(count);
@@ -190,7 +190,7 @@ impl Morsels {
         Some(Morsel {
             fragment: Arc::clone(fragment),
             rows,
-            steps: self.filter.steps(is_settled),
+            conjuncts: self.filter.conjuncts(is_always_true),
         })
     }
 }
@@ -203,7 +203,7 @@ impl Iterator for Morsels {
     }
 }
 
-/// Parts of which nothing is known go last.
+/// Parts without statistics go last.
 fn sort_best_first<T>(parts: &mut [T], options: SortOptions, summary: impl Fn(&T) -> Option<Zone>) {
     parts.sort_by_cached_key(|part| {
         let summary = summary(part);

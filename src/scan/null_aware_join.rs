@@ -28,22 +28,22 @@ impl NullAwareJoinGuard {
     pub(super) fn run(
         self: Arc<Self>,
         partition: usize,
-        work: ScanPartition,
+        scan: ScanPartition,
         task: Arc<TaskContext>,
     ) -> BoxStream<'static, Result<RecordBatch>> {
         self.0.lock()[partition] = false;
         let unfiltered = ScanPartition {
-            share: Arc::clone(&work.plan.access),
+            share: Arc::clone(&scan.plan.access),
             dynamic: Vec::new(),
             limit: Some(1),
-            ..work.clone()
+            ..scan.clone()
         };
         let is_empty = Arc::new(AtomicBool::new(true));
         let marked = Arc::clone(&is_empty);
-        let batches = work
+        let batches = scan
             .run(Arc::clone(&task))
             .inspect(move |_| marked.store(false, Ordering::Relaxed));
-        let last_resort = async move {
+        let fallback = async move {
             let mut ended_empty = self.0.lock();
             ended_empty[partition] = is_empty.load(Ordering::Relaxed);
             let all_empty = ended_empty.iter().all(|is_empty| *is_empty);
@@ -53,6 +53,6 @@ impl NullAwareJoinGuard {
                 stream::empty().boxed()
             }
         };
-        batches.chain(stream::once(last_resort).flatten()).boxed()
+        batches.chain(stream::once(fallback).flatten()).boxed()
     }
 }

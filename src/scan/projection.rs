@@ -11,7 +11,7 @@ use datafusion::physical_plan::projection::{ProjectionExec, ProjectionExpr};
 
 use super::spec::{ScanSpec, columns_of, replace_columns};
 
-/// A plan to replace `projection` and the scan below it, if the scan can take over part of the work.
+/// Replaces `projection` and the scan below it, if the scan can return its columns or fields.
 pub(super) fn push_down(
     spec: &ScanSpec,
     projection: &ProjectionExec,

@@ -1,4 +1,4 @@
-//! What the optimizer is told of a scan's rows. A figure is exact only if it is.
+//! The row count, size and column bounds that a scan reports to the optimizer.
 
 use arrow::datatypes::DataType;
 use datafusion::common::stats::Precision;

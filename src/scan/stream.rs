@@ -1,6 +1,6 @@
 //! Runs one partition: filter each morsel, fetch the other columns for its surviving rows, decode.
 //!
-//! From a local disk these steps take turns on the consuming thread, so that bytes are still in the
+//! From a local disk these stages alternate on the consuming thread, so that bytes are still in the
 //! core's cache when they are decoded. From an object store, the first two run ahead as tasks.
 
 use std::sync::Arc;
@@ -33,11 +33,11 @@ const LOCAL_MORSEL_ZONES: usize = 4;
 const REMOTE_MORSEL_ZONES: usize = 64;
 const LOCAL_FETCH_BYTES: usize = 8 << 20;
 const REMOTE_FETCH_BYTES: usize = 16 << 20;
-/// From an object store, this much takes less time to read needlessly than a second request does.
+/// From an object store, reading this many unneeded bytes is faster than a second request.
 const SMALL_FETCH_BYTES: usize = 2 << 20;
 const FETCHES_AHEAD: usize = 4;
 
-/// What one partition is to do.
+/// The rows that one partition reads, and how it filters them.
 #[derive(Clone)]
 pub(super) struct ScanPartition {
     pub(super) plan: Arc<ScanPlan>,
@@ -55,7 +55,8 @@ struct Reader {
     batch_rows: usize,
     fetch_bytes: usize,
     is_local: bool,
-    learns: bool,
+    /// Whether to collect the statistics that columns lack while reading them.
+    collects_stats: bool,
 }
 
 /// Rows of the output columns that are fetched at once.
@@ -63,7 +64,7 @@ struct Slice {
     fragment: Arc<OpenFragment>,
     fetched_rows: Rows,
     rows: Rows,
-    held: FetchedBuffers,
+    fetched: FetchedBuffers,
 }
 
 impl ScanPartition {
@@ -130,7 +131,7 @@ impl ScanPartition {
                 .unwrap_or(task.session_config().batch_size()),
             fetch_bytes,
             is_local,
-            learns: limit.is_none(),
+            collects_stats: limit.is_none(),
             plan,
             metrics,
         });
@@ -142,10 +143,10 @@ impl ScanPartition {
             .map_ok(|slices| stream::iter(slices).map(Ok))
             .try_flatten();
         let slices = with_limit(slices, limit);
-        let fetched = run_ahead(slices, ahead, move |slice| {
+        let slices = run_ahead(slices, ahead, move |slice| {
             Arc::clone(&fetching).fetch(slice)
         });
-        Ok(fetched
+        Ok(slices
             .map_ok(move |slice| stream::iter(Arc::clone(&reader).batches(slice)))
             .try_flatten()
             .boxed())
@@ -156,7 +157,7 @@ impl ScanPartition {
 fn run_ahead<T, U, F>(
     items: impl Stream<Item = Result<T>> + Send + 'static,
     ahead: usize,
-    mut work: impl FnMut(T) -> F + Send + 'static,
+    mut map: impl FnMut(T) -> F + Send + 'static,
 ) -> BoxStream<'static, Result<U>>
 where
     T: Send + 'static,
@@ -164,10 +165,10 @@ where
     F: Future<Output = Result<U>> + Send + 'static,
 {
     if ahead == 1 {
-        return items.and_then(work).boxed();
+        return items.and_then(map).boxed();
     }
     let tasks = items.map_ok(move |item| {
-        let task = SpawnedTask::spawn(work(item));
+        let task = SpawnedTask::spawn(map(item));
         async move {
             task.await
                 .map_err(|error| DataFusionError::ExecutionJoin(error.into()))?
@@ -206,15 +207,15 @@ impl Reader {
         Morsel {
             fragment,
             rows: all,
-            steps,
+            conjuncts,
         }: Morsel,
     ) -> Result<Vec<Slice>> {
-        // A filter that passes nothing produces no batch to yield at.
+        // Yield here too: a filter that passes no row would otherwise never let the task yield.
         tokio::task::consume_budget().await;
-        let mut held = FetchedBuffers::default();
-        let mut columns: Vec<_> = steps
+        let mut fetched = FetchedBuffers::default();
+        let mut columns: Vec<_> = conjuncts
             .iter()
-            .flat_map(|measured| measured.step.columns.clone())
+            .flat_map(|measured| measured.conjunct.columns.clone())
             .collect();
         if !self.is_local && !columns.is_empty() {
             let both = [&columns[..], &self.plan.spec.output].concat();
@@ -226,23 +227,23 @@ impl Reader {
         }
         columns.sort_unstable();
         columns.dedup();
-        self.fetch_early(&fragment, columns, &all, &mut held)
+        self.fetch_early(&fragment, columns, &all, &mut fetched)
             .await?;
 
         let live = self.without_deleted(&fragment, all).await?;
         let mut rows = live.clone();
-        for measured in steps {
+        for measured in conjuncts {
             if rows.is_empty() {
                 break;
             }
             let started = Instant::now();
             let kept = rows.filter(
                 &self
-                    .evaluate(&measured.step, &fragment, &rows, &mut held)
+                    .evaluate(&measured.conjunct, &fragment, &rows, &mut fetched)
                     .await?,
             );
             measured.report(rows.len(), kept.len(), started.elapsed());
-            if measured.step.role == Role::Optional {
+            if measured.conjunct.role == Role::Optional {
                 self.metrics
                     .rows_removed_by_dynamic_filters
                     .add(rows.len() - kept.len());
@@ -263,7 +264,7 @@ impl Reader {
         if slice_rows > self.batch_rows {
             slice_rows -= slice_rows % self.batch_rows;
         }
-        // Scattered rows are copied in any case.
+        // Cutting a run at page starts saves a copy. Scattered rows are copied in any case.
         let cuts = match &wanted {
             Rows::Run(run) => fragment
                 .reader
@@ -277,33 +278,33 @@ impl Reader {
                 fragment: Arc::clone(&fragment),
                 rows: rows.within(&fetched_rows.span()),
                 fetched_rows,
-                held: held.clone(),
+                fetched: fetched.clone(),
             });
         Ok(slices.collect())
     }
 
-    /// Fetches filter columns for all of a morsel's rows where that pays: from an object store, to
-    /// wait once; and where a column has no statistics, to learn them.
+    /// Fetches filter columns for all of a morsel's rows in two cases: from an object store, to
+    /// save round trips; and where a column has no statistics, to collect them.
     async fn fetch_early(
         &self,
         fragment: &OpenFragment,
         mut columns: Vec<usize>,
         rows: &Rows,
-        held: &mut FetchedBuffers,
+        fetched: &mut FetchedBuffers,
     ) -> Result<()> {
-        let unlearned = |column: usize| self.unlearned(fragment, column, rows);
-        columns.retain(|column| !self.is_local || unlearned(*column).is_some());
+        let incomplete_stats = |column: usize| self.incomplete_stats(fragment, column, rows);
+        columns.retain(|column| !self.is_local || incomplete_stats(*column).is_some());
         if columns.is_empty()
             || fragment.reader.width(&columns).await? * rows.len() > self.fetch_bytes
         {
             return Ok(());
         }
-        fragment.reader.fetch(&columns, rows, held).await?;
+        fragment.reader.fetch(&columns, rows, fetched).await?;
         for column in columns {
-            if let Some(stats) = unlearned(column) {
+            if let Some(stats) = incomplete_stats(column) {
                 stats.learn(
                     rows.span().start,
-                    &fragment.reader.decode(column, rows, held)?,
+                    &fragment.reader.decode(column, rows, fetched)?,
                 );
             }
         }
@@ -311,13 +312,13 @@ impl Reader {
     }
 
     /// The column's statistics, if reading `rows` could add to them.
-    fn unlearned(
+    fn incomplete_stats(
         &self,
         fragment: &OpenFragment,
         column: usize,
         rows: &Rows,
     ) -> Option<&crate::stats::ColumnStats> {
-        let (Rows::Run(run), true) = (rows, self.learns) else {
+        let (Rows::Run(run), true) = (rows, self.collects_stats) else {
             return None;
         };
         let stats = self.plan.stats(column, fragment.position)?;
@@ -346,23 +347,21 @@ impl Reader {
 
     async fn evaluate(
         &self,
-        step: &Conjunct,
+        conjunct: &Conjunct,
         fragment: &OpenFragment,
         rows: &Rows,
-        held: &mut FetchedBuffers,
+        fetched: &mut FetchedBuffers,
     ) -> Result<BooleanBuffer> {
         let reader = &fragment.reader;
-        let fetch_rows = self.fetch_bytes / reader.width(&step.columns).await?.max(1);
+        let fetch_rows = self.fetch_bytes / reader.width(&conjunct.columns).await?.max(1);
         let mut passes = BooleanBufferBuilder::new(rows.len());
         for part in rows.clone().pieces(fetch_rows) {
             // Columns too wide to fetch at once are not kept either.
-            let mut briefly = (part.len() < rows.len()).then(|| held.clone());
-            let held = briefly.as_mut().unwrap_or(held);
-            reader.fetch(&step.columns, &part, held).await?;
+            let mut temporary = (part.len() < rows.len()).then(|| fetched.clone());
+            let fetched = temporary.as_mut().unwrap_or(fetched);
+            reader.fetch(&conjunct.columns, &part, fetched).await?;
             for batch in part.pieces(ZONE_ROWS as usize) {
-                step.evaluate(reader, &batch, held, |verdicts| {
-                    passes.append_buffer(verdicts)
-                })?;
+                conjunct.evaluate(reader, &batch, fetched, |mask| passes.append_buffer(mask))?;
             }
         }
         Ok(passes.finish())
@@ -373,7 +372,11 @@ impl Reader {
             slice
                 .fragment
                 .reader
-                .fetch(&self.plan.spec.output, &slice.fetched_rows, &mut slice.held)
+                .fetch(
+                    &self.plan.spec.output,
+                    &slice.fetched_rows,
+                    &mut slice.fetched,
+                )
                 .await?;
         }
         Ok(slice)
@@ -383,17 +386,17 @@ impl Reader {
         let Slice {
             fragment,
             rows,
-            held,
+            fetched,
             ..
         } = slice;
         rows.pieces(self.batch_rows).map(move |rows| {
             let spec = &self.plan.spec;
             let arrays = spec.output.iter().map(|column| {
-                let array = fragment.reader.decode(*column, &rows, &held)?;
+                let array = fragment.reader.decode(*column, &rows, &fetched)?;
                 if fragment.reader.reads_pages(*column) {
                     self.metrics.values_from_page_reader.add(rows.len());
                 }
-                if let Some(stats) = self.unlearned(&fragment, *column, &rows) {
+                if let Some(stats) = self.incomplete_stats(&fragment, *column, &rows) {
                     stats.learn(rows.span().start, &array);
                 }
                 Ok(array)

@@ -55,7 +55,7 @@ fn is_in_storage_order(plan: &Plan) -> bool {
     let keeps_order =
         plan.is::<ProjectionExec>() || plan.is::<GlobalLimitExec>() || plan.is::<LocalLimitExec>();
     match plan.downcast_ref::<LanceScanExec>() {
-        Some(scan) => scan.stays_whole(),
+        Some(scan) => scan.keeps_storage_order(),
         None => keeps_order && plan.children().into_iter().all(is_in_storage_order),
     }
 }
