@@ -13,11 +13,19 @@ use datafusion_physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion_physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 use futures::{StreamExt, TryStreamExt, stream};
 
+/// How far each partition may read ahead where a stored order stands in for a sort. DataFusion's
+/// default is a gigabyte, and this stream promises to keep one group in memory.
+const READ_AHEAD_BYTES: usize = 1 << 20;
+
 /// The rows of `frame`, and a reservation in the pool that the query uses.
 pub(super) async fn execute_in_order(
     frame: DataFrame,
 ) -> Result<(SendableRecordBatchStream, MemoryReservation)> {
     let (mut state, query) = frame.into_parts();
+    let execution = &mut state.config_mut().options_mut().execution;
+    execution.sort_pushdown_buffer_capacity = execution
+        .sort_pushdown_buffer_capacity
+        .min(READ_AHEAD_BYTES);
     let plan = match plan_sorted(&state, &query).await? {
         Some(plan) => plan,
         None => plan_serial(&mut state, &query).await?,

@@ -4,10 +4,12 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use arrow::compute::SortOptions;
+use datafusion::catalog::Session;
 use datafusion::common::stats::Precision;
 use datafusion::common::{Statistics, internal_err};
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
+use datafusion::execution::memory_pool::MemoryLimit;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{EquivalenceProperties, PhysicalExpr, PhysicalSortExpr};
@@ -30,6 +32,7 @@ use super::access::AccessPlan;
 use super::dynamic::{DynamicFilter, Origin, SoundFilters};
 use super::metrics::{AllMetrics, ScanMetrics};
 use super::null_aware_join::NullAwareJoinGuard;
+use super::ordering::Key;
 use super::plan::ScanPlan;
 use super::stream::ScanPartition;
 use super::{explain, ordering, projection, statistics};
@@ -41,10 +44,14 @@ pub(crate) struct LanceScanExec {
     shares: Vec<Arc<AccessPlan>>,
     /// It must stay one partition, because a LIMIT or OFFSET relies on storage order.
     keeps_storage_order: bool,
-    /// The first key of a sort directly above, as a column of the plan.
+    /// It stays one partition, so that a repartition for a merge join keeps its order.
+    feeds_merge_join: bool,
+    /// The first key of a sort above that still runs, as a column of the plan.
     sorted_by: Option<(usize, SortOptions)>,
-    /// Where the orders that it reports put NULLs, if either is true.
-    nulls_first: Option<bool>,
+    /// The keys of the sort that the scan stands in for. It reports no other order.
+    order: Vec<Key>,
+    /// The size of the session's memory pool, if it has one.
+    memory_limit: Option<usize>,
     dynamic: Vec<DynamicFilter>,
     is_never_cast: bool,
     properties: Arc<PlanProperties>,
@@ -58,34 +65,50 @@ impl LanceScanExec {
         // Only one partition can return the first rows in storage order.
         let keeps_storage_order = plan.spec.limit.is_some() && plan.all_rows_match;
         let is_small = plan.access.rows() <= config.execution.batch_size as u64;
-        let partitions = if keeps_storage_order || is_small {
+        // `RepartitionExec::try_pushdown_sort` reaches only an input of one partition.
+        let feeds_merge_join = config.optimizer.prefer_existing_sort
+            && !config.optimizer.prefer_hash_join
+            && ordering::suits_merge_join(&plan);
+        let partitions = if keeps_storage_order || is_small || feeds_merge_join {
             1
         } else {
             config.execution.target_partitions
         };
         let shares = plan.access.split(partitions.max(1));
-        // A merge join wants NULLs first.
-        let nulls_first = (!config.optimizer.prefer_hash_join).then_some(true);
         Self {
             keeps_storage_order,
-            ..Self::from_parts(plan, shares, nulls_first)
+            feeds_merge_join,
+            ..Self::from_parts(plan, shares)
+        }
+    }
+
+    pub(super) fn for_session(plan: ScanPlan, session: &dyn Session) -> Self {
+        let memory_limit = match session.runtime_env().memory_pool.memory_limit() {
+            MemoryLimit::Finite(bytes) => Some(bytes),
+            MemoryLimit::Infinite | MemoryLimit::Unknown => None,
+        };
+        Self {
+            memory_limit,
+            ..Self::new(plan, session.config_options())
         }
     }
 
     #[cfg(feature = "ballista")]
     pub(crate) fn with_shares(plan: ScanPlan, shares: Vec<AccessPlan>) -> Self {
-        Self::from_parts(plan, shares, None)
+        Self::from_parts(plan, shares)
     }
 
-    fn from_parts(plan: ScanPlan, shares: Vec<AccessPlan>, nulls_first: Option<bool>) -> Self {
+    fn from_parts(plan: ScanPlan, shares: Vec<AccessPlan>) -> Self {
         Self {
-            properties: properties(&plan, shares.len(), ordering::orderings(&plan, nulls_first)),
-            nulls_first,
+            properties: properties(&plan, shares.len(), &[]),
             null_aware_guard: Arc::new(NullAwareJoinGuard::new(shares.len())),
             plan: Arc::new(plan),
             shares: shares.into_iter().map(Arc::new).collect(),
             keeps_storage_order: false,
+            feeds_merge_join: false,
             sorted_by: None,
+            order: Vec::new(),
+            memory_limit: None,
             dynamic: Vec::new(),
             is_never_cast: false,
             statistics: OnceLock::new(),
@@ -122,6 +145,19 @@ impl LanceScanExec {
         self.keeps_storage_order
     }
 
+    /// The scan in place of a sort by `keys`, if its rows are stored in that order.
+    pub(super) fn in_order_of(&self, keys: &[Key]) -> Option<Self> {
+        let is_free = self.order.is_empty() && self.plan.spec.limit.is_none();
+        (is_free && ordering::is_stored_in(&self.plan, keys)).then(|| {
+            Self {
+                order: keys.to_vec(),
+                sorted_by: None,
+                ..self.clone()
+            }
+            .with_new_properties()
+        })
+    }
+
     /// No node above casts a column and keeps its statistics.
     pub(super) fn never_cast(&self) -> Self {
         Self {
@@ -154,28 +190,44 @@ impl LanceScanExec {
     }
 
     fn with_new_properties(mut self) -> Self {
-        // Under a sort, a top-k may have the rows read in another order.
-        let orderings = match self.sorted_by {
-            None => ordering::orderings(&self.plan, self.nulls_first),
-            Some(_) => Vec::new(),
-        };
-        self.properties = properties(&self.plan, self.shares.len(), orderings);
+        self.properties = properties(&self.plan, self.shares.len(), &self.order);
         self
     }
 }
 
-fn properties(
-    plan: &ScanPlan,
-    partitions: usize,
-    orderings: Vec<Vec<PhysicalSortExpr>>,
-) -> Arc<PlanProperties> {
+fn properties(plan: &ScanPlan, partitions: usize, order: &[Key]) -> Arc<PlanProperties> {
+    let schema = &plan.spec.schema;
+    let order = order.iter().map(|&(output, options)| {
+        let column = Column::new(schema.field(output).name(), output);
+        PhysicalSortExpr::new(Arc::new(column), options)
+    });
+    let mut equivalences = EquivalenceProperties::new(Arc::clone(schema));
+    if order.len() > 0 {
+        equivalences.add_ordering(order);
+    }
     let properties = PlanProperties::new(
-        EquivalenceProperties::new_with_orderings(Arc::clone(&plan.spec.schema), orderings),
+        equivalences,
         Partitioning::UnknownPartitioning(partitions),
         EmissionType::Incremental,
         Boundedness::Bounded,
     );
     Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative))
+}
+
+/// The keys of `order`, if all are plain columns.
+pub(super) fn sort_keys(order: &[PhysicalSortExpr]) -> Option<Vec<Key>> {
+    let keys = order.iter();
+    keys.map(|key| Some((key.expr.downcast_ref::<Column>()?.index(), key.options)))
+        .collect()
+}
+
+/// Whether a sort key came down through a projection, which would derive more orders from the
+/// scan's than the sort had reported, and some of them wrong.
+///
+/// The hook does not say. But a sort shares its keys with its own properties, while
+/// `ProjectionExec::try_pushdown_sort` (DataFusion 54) makes new ones.
+fn is_projected(key: &PhysicalSortExpr) -> bool {
+    Arc::strong_count(&key.expr) == 1
 }
 
 /// A `Dataset` prints its store's options, which may hold credentials.
@@ -226,8 +278,10 @@ impl ExecutionPlan for LanceScanExec {
         partitions: usize,
         _: &ConfigOptions,
     ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
-        let changes =
-            !self.keeps_storage_order && partitions > 0 && partitions != self.shares.len();
+        let changes = !self.keeps_storage_order
+            && !self.feeds_merge_join
+            && partitions > 0
+            && partitions != self.shares.len();
         Ok(changes.then(|| Arc::new(self.clone().split(partitions)) as _))
     }
 
@@ -235,6 +289,9 @@ impl ExecutionPlan for LanceScanExec {
         &self,
         node: &ProjectionExec,
     ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
+        if !self.order.is_empty() {
+            return Ok(None);
+        }
         projection::push_down(&self.plan.spec, node, |spec| {
             let plan = Arc::new(self.plan.with_columns_of(spec)?);
             Ok(Arc::new(
@@ -248,45 +305,51 @@ impl ExecutionPlan for LanceScanExec {
         })
     }
 
-    /// If the sort stays, its key is recorded to recognise its top-k filter later.
     fn try_pushdown_sort(
         &self,
         order: &[PhysicalSortExpr],
     ) -> Result<SortOrderPushdownResult<Arc<dyn ExecutionPlan>>> {
-        let first = order
-            .first()
-            .filter(|_| self.plan.spec.limit.is_none() && !self.keeps_storage_order);
-        let column = first.and_then(|key| {
-            self.plan
-                .spec
-                .output
-                .get(key.expr.downcast_ref::<Column>()?.index())
-        });
-        let Some((key, column)) = first.zip(column) else {
-            return Ok(SortOrderPushdownResult::Unsupported);
+        use SortOrderPushdownResult::{Exact, Inexact, Unsupported};
+        let is_free =
+            self.order.is_empty() && self.plan.spec.limit.is_none() && !self.keeps_storage_order;
+        let Some(first) = order.first().filter(|_| is_free) else {
+            return Ok(Unsupported);
         };
-        let in_order = Self {
-            nulls_first: Some(key.options.nulls_first),
-            ..self.clone()
-        }
-        .with_new_properties();
-        if in_order
-            .properties
-            .equivalence_properties()
-            .ordering_satisfy(order.to_vec())?
-        {
-            return Ok(SortOrderPushdownResult::Exact {
-                inner: Arc::new(in_order),
+        let keys = sort_keys(order).filter(|_| !is_projected(first));
+        if let Some(scan) = keys.and_then(|keys| self.in_order_of(&keys)) {
+            let inner: Arc<dyn ExecutionPlan> = Arc::new(scan);
+            // In place of a parallel sort `PushdownSort` puts a `BufferExec`, which cannot spill.
+            // A sort that stays passes on rows that are already in its order.
+            let buffer_may_fail = self.memory_limit.is_some() && self.shares.len() > 1;
+            return Ok(match buffer_may_fail {
+                true => Inexact { inner },
+                false => Exact { inner },
             });
         }
-        let inner = Self {
-            sorted_by: Some((*column, key.options)),
+        // The sort runs. Its first key identifies its top-k filter, and the zones to read first.
+        let output = first.expr.downcast_ref::<Column>().map(Column::index);
+        let Some(column) = output.and_then(|output| self.plan.spec.output.get(output)) else {
+            return Ok(Unsupported);
+        };
+        let inner: Arc<dyn ExecutionPlan> = Arc::new(Self {
+            sorted_by: Some((*column, first.options)),
             ..self.clone()
+        });
+        Ok(Inexact { inner })
+    }
+
+    /// Takes the limit of the top-k that it stands in for. Otherwise `PushdownSort` would add a
+    /// `GlobalLimitExec`, even above several partitions.
+    fn with_fetch(&self, limit: Option<usize>) -> Option<Arc<dyn ExecutionPlan>> {
+        if self.order.is_empty() {
+            return None;
         }
-        .with_new_properties();
-        Ok(SortOrderPushdownResult::Inexact {
-            inner: Arc::new(inner),
-        })
+        let mut plan = ScanPlan::clone(&self.plan);
+        plan.spec.limit = Some(limit?.min(plan.spec.limit.unwrap_or(usize::MAX)));
+        Some(Arc::new(Self {
+            plan: Arc::new(plan),
+            ..self.clone()
+        }))
     }
 
     fn handle_child_pushdown_result(
@@ -321,7 +384,8 @@ impl ExecutionPlan for LanceScanExec {
         let share = partition
             .filter(|_| self.shares.len() > 1)
             .and_then(|partition| self.shares.get(partition));
-        if share.is_none() && self.dynamic.is_empty() {
+        let limits_each_share = !self.order.is_empty() && self.plan.spec.limit.is_some();
+        if share.is_none() && self.dynamic.is_empty() && !limits_each_share {
             return Ok(Arc::clone(all));
         }
         let part = share.map_or(1.0, |share| {

@@ -1,62 +1,74 @@
-//! The sort orders that a scan's rows are in.
+//! Decides whether a scan's rows are stored in the order that a sort asks for.
 //!
 //! Within a file, its statistics say so. From one file to the next, only their bounds can.
-
-use std::sync::Arc;
+//!
+//! A scan never volunteers an order, because DataFusion 54 draws wrong conclusions from one:
+//! `EquivalenceProperties` takes casts and many functions to be monotonic when they are not,
+//! `get_best_fitting_window` reverses windows whose results depend on direction, and
+//! `AggregateExec` streams grouping sets as if they were sorted. Instead the whole plan is optimized
+//! for unordered rows, and the scan then stands in for a sort on plain columns. It reports that
+//! sort's order and no other, so the operators above see what they saw before.
 
 use arrow::compute::SortOptions;
-use datafusion::physical_expr::PhysicalSortExpr;
-use datafusion::physical_expr::expressions::Column;
 
 use super::plan::ScanPlan;
 use crate::stats::Zone;
 use crate::table::ColumnLocation;
 
-/// Each order slows the optimizer down, and in a tiny table every column has one.
-const MAX_ORDERS: usize = 16;
+/// A position in the scan's output, and its direction.
+pub(super) type Key = (usize, SortOptions);
+type Order = Vec<Key>;
 
-/// Positions in the scan's output, with their directions.
-type Order = Vec<(usize, SortOptions)>;
-
-/// A column without NULLs is sorted wherever they would go, but DataFusion heeds only one order
-/// for each column. `nulls_first` picks it; the default is SQL's, where NULL is the greatest.
-pub(super) fn orderings(plan: &ScanPlan, nulls_first: Option<bool>) -> Vec<Vec<PhysicalSortExpr>> {
-    let outputs = 0..plan.spec.output.len();
-    let declared = outputs
-        .clone()
-        .filter_map(|output| declared_order(plan, output));
-    let found = outputs.filter_map(|output| {
-        let mut directions = [false, true].into_iter().flat_map(|descending| {
-            let preferred = nulls_first.unwrap_or(descending);
-            [preferred, !preferred].map(|nulls_first| SortOptions::new(descending, nulls_first))
-        });
-        let options = directions.find(|options| is_sorted(plan, output, *options))?;
-        Some(vec![(output, options)])
-    });
-    let sort_expr = |(output, options): (usize, SortOptions)| {
-        PhysicalSortExpr::new(
-            Arc::new(Column::new(plan.spec.schema.field(output).name(), output)),
-            options,
-        )
-    };
-    let orders = declared.chain(found).take(MAX_ORDERS);
-    orders
-        .map(|order| order.into_iter().map(sort_expr).collect())
-        .collect()
+/// Whether the rows are sorted by `keys`. Each key must be sorted among the rows that tie on the
+/// keys before it.
+pub(super) fn is_stored_in(plan: &ScanPlan, keys: &[Key]) -> bool {
+    keys.iter().enumerate().all(|(position, key)| {
+        is_sorted(plan, *key) || continues_declared_order(plan, &keys[..position], *key)
+    })
 }
 
-/// A column with one value is left out: sorting by it is no work.
-fn is_sorted(plan: &ScanPlan, output: usize, options: SortOptions) -> bool {
-    let column = plan.spec.output[output];
+/// Whether some column has several values, in the order that a merge join asks for by default.
+pub(super) fn suits_merge_join(plan: &ScanPlan) -> bool {
+    plan.spec.output.iter().enumerate().any(|(output, column)| {
+        is_sorted(plan, (output, SortOptions::default()))
+            && plan
+                .summary(*column, &plan.access.0)
+                .and_then(|all| all.min_max)
+                .is_some_and(|found| found.min != found.max)
+    })
+}
+
+fn is_sorted(plan: &ScanPlan, (output, options): Key) -> bool {
+    let Some(&column) = plan.spec.output.get(output) else {
+        return false;
+    };
     let mut files = plan
         .access
         .0
         .iter()
         .map(|fragment| plan.stats(column, fragment.position));
     files.all(|stats| stats.is_some_and(|stats| stats.sortedness.satisfies(options)))
-        && files_follow(plan, column, options, false)
-            .and_then(|all| all.min_max)
-            .is_some_and(|found| found.min != found.max)
+        && files_follow(plan, column, options, false).is_some()
+}
+
+/// Whether a declared order has `key` after columns that are all among `earlier`.
+fn continues_declared_order(plan: &ScanPlan, earlier: &[Key], (output, options): Key) -> bool {
+    let is_earlier = |key: &Key| earlier.iter().any(|known| known.0 == key.0);
+    let has_no_nulls = || {
+        plan.summary(plan.spec.output[output], &plan.access.0)
+            .is_some_and(|all| all.nulls == 0)
+    };
+    let mut orders = earlier.iter().filter_map(|key| declared_order(plan, key.0));
+    orders.any(|order| {
+        order
+            .into_iter()
+            .find(|key| !is_earlier(key))
+            .is_some_and(|(next, stored)| {
+                next == output
+                    && stored.descending == options.descending
+                    && (stored.nulls_first == options.nulls_first || has_no_nulls())
+            })
+    })
 }
 
 /// The order of several columns, led by `output`, that every file was written in.

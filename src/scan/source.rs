@@ -193,7 +193,7 @@ impl ScanSource {
         limit: Option<usize>,
     ) -> Result<Plan> {
         let plan = self.plan(session, projection, filters, limit).await?;
-        Ok(Arc::new(LanceScanExec::new(plan, session.config_options())))
+        Ok(Arc::new(LanceScanExec::for_session(plan, session)))
     }
 }
 

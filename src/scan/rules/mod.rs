@@ -6,6 +6,7 @@ mod column_bounds;
 mod dynamic_filters;
 mod limit_order;
 mod offset_order;
+mod stored_order;
 
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use self::column_bounds::ColumnBounds;
 use self::dynamic_filters::SoundDynamicFilters;
 use self::limit_order::LimitOrder;
 use self::offset_order::OffsetOrder;
+use self::stored_order::StoredOrder;
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -27,6 +29,10 @@ pub(crate) fn install(state: SessionState) -> SessionStateBuilder {
         // Before statistics answer aggregates and scans are split.
         rules.insert(0, Arc::new(ColumnBounds));
         rules.insert(1, Arc::new(OffsetOrder));
+        // Once no later rule draws conclusions from an order.
+        if let Some(at) = rules.iter().position(|rule| rule.name() == "PushdownSort") {
+            rules.insert(at, Arc::new(StoredOrder));
+        }
         // After repartitions are placed and dynamic filters are pushed down.
         rules.push(Arc::new(LimitOrder));
         rules.push(Arc::new(SoundDynamicFilters));
