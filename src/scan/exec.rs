@@ -53,7 +53,7 @@ pub(crate) struct LanceScanExec {
     /// The size of the session's memory pool, if it has one.
     memory_limit: Option<usize>,
     dynamic: Vec<DynamicFilter>,
-    is_never_cast: bool,
+    reports_bounds: bool,
     properties: Arc<PlanProperties>,
     statistics: OnceLock<Arc<Statistics>>,
     null_aware_guard: Arc<NullAwareJoinGuard>,
@@ -110,7 +110,7 @@ impl LanceScanExec {
             order: Vec::new(),
             memory_limit: None,
             dynamic: Vec::new(),
-            is_never_cast: false,
+            reports_bounds: false,
             statistics: OnceLock::new(),
             metrics: AllMetrics::default(),
         }
@@ -158,10 +158,10 @@ impl LanceScanExec {
         })
     }
 
-    /// No node above casts a column and keeps its statistics.
-    pub(super) fn never_cast(&self) -> Self {
+    /// The scan with its columns' bounds in its statistics. No node above may misuse them.
+    pub(super) fn with_bounds(&self) -> Self {
         Self {
-            is_never_cast: true,
+            reports_bounds: true,
             statistics: OnceLock::new(),
             ..self.clone()
         }
@@ -380,7 +380,7 @@ impl ExecutionPlan for LanceScanExec {
     fn partition_statistics(&self, partition: Option<usize>) -> Result<Arc<Statistics>> {
         let all = self
             .statistics
-            .get_or_init(|| Arc::new(statistics::of(&self.plan, self.is_never_cast)));
+            .get_or_init(|| Arc::new(statistics::of(&self.plan, self.reports_bounds)));
         let share = partition
             .filter(|_| self.shares.len() > 1)
             .and_then(|partition| self.shares.get(partition));

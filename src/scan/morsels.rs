@@ -209,11 +209,9 @@ fn sort_best_first<T>(parts: &mut [T], options: SortOptions, summary: impl Fn(&T
         let summary = summary(part);
         let has_early_nulls =
             options.nulls_first && summary.as_ref().is_some_and(|zone| zone.nulls > 0);
-        let extremes = summary.and_then(|zone| zone.min_max);
-        let is_unknown = extremes.is_none();
-        let (min, max) = extremes
-            .map(|found| (found.min, Reverse(found.max)))
-            .unzip();
+        let min_max = summary.and_then(|zone| zone.min_max);
+        let is_unknown = min_max.is_none();
+        let (min, max) = min_max.map(|found| (found.min, Reverse(found.max))).unzip();
         (
             !has_early_nulls,
             is_unknown,

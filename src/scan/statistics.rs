@@ -1,4 +1,10 @@
 //! The row count, size and column bounds that a scan reports to the optimizer.
+//!
+//! DataFusion 54 misuses bounds, even inexact ones. `project_statistics` casts them along with
+//! their column, though `'10' < '9'`. `FilterExec` narrows them by interval arithmetic that rounds
+//! wrongly, takes a column whose bounds meet for a constant, and so drops sorts. A scan therefore
+//! reports bounds only where `rules::column_bounds` has found neither above it. Elsewhere it gives
+//! the number of values between them, from which joins are estimated equally well.
 
 use arrow::datatypes::DataType;
 use datafusion::common::stats::Precision;
@@ -13,9 +19,7 @@ const VARIABLE_WIDTH: usize = 32;
 const FOUR_DIGIT_YEARS: std::ops::RangeInclusive<Bound> =
     Bound::Int(-719_162)..=Bound::Int(2_932_896);
 
-/// DataFusion casts exact bounds along with their column and takes the results for exact, though
-/// `'10' < '9'`. `is_never_cast` says that the plan has been checked for that.
-pub(super) fn of(plan: &ScanPlan, is_never_cast: bool) -> Statistics {
+pub(super) fn of(plan: &ScanPlan, reports_bounds: bool) -> Statistics {
     let fragments = &plan.access.0;
     let summaries: Vec<_> = (0..plan.columns.len())
         .map(|column| plan.summary(column, fragments))
@@ -58,15 +62,16 @@ pub(super) fn of(plan: &ScanPlan, is_never_cast: bool) -> Statistics {
                 }
             };
             if let Some((min, max, are_values)) = bounds(summary, field.data_type()) {
-                let is_exact = is_exact
-                    && are_values
-                    && (is_never_cast || survives_casts(summary, field.data_type()));
-                let precision = if is_exact {
-                    Precision::Exact
+                let is_exact = is_exact && are_values;
+                if is_exact && (reports_bounds || survives_casts(summary, field.data_type())) {
+                    statistics.min_value = Precision::Exact(min);
+                    statistics.max_value = Precision::Exact(max);
+                } else if reports_bounds {
+                    statistics.min_value = Precision::Inexact(min);
+                    statistics.max_value = Precision::Inexact(max);
                 } else {
-                    Precision::Inexact
-                };
-                (statistics.min_value, statistics.max_value) = (precision(min), precision(max));
+                    statistics.distinct_count = Precision::Inexact(max_distinct(summary).min(rows));
+                }
             }
         } else if !field.is_nullable() {
             statistics.null_count = Precision::Exact(0);
@@ -88,10 +93,10 @@ pub(super) fn of(plan: &ScanPlan, is_never_cast: bool) -> Statistics {
 
 /// The least and greatest value, and whether `min` and `max` would return just these.
 fn bounds(summary: &Zone, data_type: &DataType) -> Option<(ScalarValue, ScalarValue, bool)> {
-    let extremes = summary.min_max.as_ref()?;
+    let min_max = summary.min_max.as_ref()?;
     let (min, max) = (
-        extremes.min.to_scalar(data_type)?,
-        extremes.max.to_scalar(data_type)?,
+        min_max.min.to_scalar(data_type)?,
+        min_max.max.to_scalar(data_type)?,
     );
     // DataFusion's interval arithmetic has no place for NaN or infinity.
     let is_finite = |value: &ScalarValue| match value.cast_to(&DataType::Float64) {
@@ -101,13 +106,27 @@ fn bounds(summary: &Zone, data_type: &DataType) -> Option<(ScalarValue, ScalarVa
     // Counting the values between bounds overflows if they span all 64-bit integers, as those of a
     // UNION could with just one of these.
     let is_extreme =
-        extremes.min == Bound::Int(i64::MIN.into()) || extremes.max == Bound::Int(u64::MAX.into());
+        min_max.min == Bound::Int(i64::MIN.into()) || min_max.max == Bound::Int(u64::MAX.into());
     let is_plain = !is_extreme && !matches!(data_type, DataType::Dictionary(..));
     (is_plain && (!data_type.is_floating() || (is_finite(&min) && is_finite(&max)))).then_some((
         min,
         max,
-        extremes.exact,
+        min_max.exact,
     ))
+}
+
+/// An upper bound on the number of different values, NULL aside.
+fn max_distinct(summary: &Zone) -> usize {
+    let values = u128::from(summary.rows.saturating_sub(summary.nulls));
+    let range = match summary
+        .min_max
+        .as_ref()
+        .map(|found| (&found.min, &found.max))
+    {
+        Some((Bound::Int(min), Bound::Int(max))) => max.abs_diff(*min).saturating_add(1),
+        _ => values,
+    };
+    usize::try_from(range.min(values)).unwrap_or(usize::MAX)
 }
 
 /// Whether every cast of these values keeps their order.

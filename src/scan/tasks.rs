@@ -74,14 +74,14 @@ impl ScanTask {
             .iter()
             .enumerate()
             .filter_map(|(index, column)| {
-                let extremes = plan
+                let min_max = plan
                     .summary(index, std::slice::from_ref(fragment))?
                     .min_max?;
                 let value = |bound: &crate::stats::Bound| bound.to_scalar(column.field.data_type());
                 Some((
                     column.field.name().clone(),
-                    value(&extremes.min)?,
-                    value(&extremes.max)?,
+                    value(&min_max.min)?,
+                    value(&min_max.max)?,
                 ))
             });
         Ok(Self {

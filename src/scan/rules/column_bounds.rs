@@ -1,11 +1,16 @@
-//! Lets a scan report exact minimums and maximums when no projection above it casts them.
+//! Lets a scan report minimums and maximums when no cast and no filter above it can misuse them.
+//!
+//! `scan::statistics` says how they would.
 
 use std::sync::Arc;
 
 use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::physical_expr::expressions::CastExpr;
+use datafusion::physical_expr::intervals::utils::check_support;
+use datafusion::physical_expr::split_conjunction;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::filter::FilterExec;
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::with_new_children_if_necessary;
 
@@ -17,7 +22,7 @@ pub(super) struct ColumnBounds;
 
 impl PhysicalOptimizerRule for ColumnBounds {
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
-        mark_uncast_scans(plan)
+        report_bounds(plan)
     }
 
     fn name(&self) -> &str {
@@ -29,18 +34,26 @@ impl PhysicalOptimizerRule for ColumnBounds {
     }
 }
 
-fn mark_uncast_scans(plan: Plan) -> Result<Plan> {
+fn report_bounds(plan: Plan) -> Result<Plan> {
     if let Some(scan) = plan.downcast_ref::<LanceScanExec>() {
-        return Ok(Arc::new(scan.never_cast()));
+        return Ok(Arc::new(scan.with_bounds()));
     }
     let projection = plan.downcast_ref::<ProjectionExec>();
-    if projection.is_some_and(|node| node.expr().iter().any(|item| item.expr.is::<CastExpr>())) {
+    let casts =
+        projection.is_some_and(|node| node.expr().iter().any(|item| item.expr.is::<CastExpr>()));
+    let filter = plan.downcast_ref::<FilterExec>();
+    // Pushdown may split the predicate, so each condition counts.
+    let narrows = filter.is_some_and(|node| {
+        let mut conditions = split_conjunction(node.predicate()).into_iter();
+        conditions.any(|condition| check_support(condition, &node.input().schema()))
+    });
+    if casts || narrows {
         return Ok(plan);
     }
     let children = plan
         .children()
         .into_iter()
-        .map(|child| mark_uncast_scans(Arc::clone(child)));
+        .map(|child| report_bounds(Arc::clone(child)));
     let children = children.collect::<Result<_>>()?;
     with_new_children_if_necessary(plan, children)
 }
