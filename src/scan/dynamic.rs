@@ -11,7 +11,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
+use arrow::datatypes::{DataType, Schema};
 use datafusion::common::{ScalarValue, internal_datafusion_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::Operator;
@@ -21,7 +21,7 @@ use datafusion::physical_expr::expressions::{
 use datafusion::physical_expr::{PhysicalExpr, conjunction, split_conjunction};
 
 use super::conjunct::{cannot_fail, is_membership, tests_membership};
-use super::spec::{columns_of, replace_columns};
+use super::spec::{ScanSpec, columns_of, replace_columns};
 
 type Expr = Arc<dyn PhysicalExpr>;
 /// Dynamic filters, by their expression id.
@@ -59,8 +59,18 @@ pub(super) struct Conditions {
 
 impl DynamicFilter {
     /// `sorted_by` is the first key of a sort that lies directly above the scan.
-    pub(super) fn new(expr: &Expr, columns: &[usize], sorted_by: Option<usize>) -> Option<Self> {
+    pub(super) fn new(expr: &Expr, spec: &ScanSpec, sorted_by: Option<usize>) -> Option<Self> {
+        let columns = &spec.output;
         let expr = Arc::downcast::<DynamicFilterPhysicalExpr>(Arc::clone(expr) as _).ok()?;
+        // While a scan keeps its filter, `HashJoinExec` (DataFusion 54) takes the minimum and
+        // maximum of its keys, which fails on maps. Nested keys prune no zones in any case.
+        let is_flat = |key: &&Expr| {
+            key.data_type(&spec.schema)
+                .is_ok_and(|found| !found.is_nested())
+        };
+        if !expr.children().iter().all(is_flat) {
+            return None;
+        }
         let first = expr
             .children()
             .first()
@@ -74,7 +84,7 @@ impl DynamicFilter {
         Some(Self {
             expr,
             origin,
-            columns: columns.to_vec(),
+            columns: columns.clone(),
         })
     }
 
@@ -90,7 +100,7 @@ impl DynamicFilter {
         let has_floats = columns
             .iter()
             .any(|column| match schema.field(*column).data_type() {
-                arrow::datatypes::DataType::Dictionary(_, values) => values.is_floating(),
+                DataType::Dictionary(_, values) => values.is_floating(),
                 data_type => data_type.is_floating(),
             });
         let is_usable = match self.origin {

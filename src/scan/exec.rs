@@ -364,7 +364,7 @@ impl ExecutionPlan for LanceScanExec {
             .iter()
             .filter(|_| phase == FilterPushdownPhase::Post && spec.limit.is_none());
         let dynamic: Vec<_> = offered
-            .filter_map(|offer| DynamicFilter::new(&offer.filter, &spec.output, sorted_by))
+            .filter_map(|offer| DynamicFilter::new(&offer.filter, spec, sorted_by))
             .collect();
         // Every filter is optional here, so the operator that made it still applies it.
         let answer = FilterPushdownPropagation::all_unsupported(result);
