@@ -145,6 +145,10 @@ impl LanceScanExec {
         self.keeps_storage_order
     }
 
+    pub(super) fn memory_limit(&self) -> Option<usize> {
+        self.memory_limit
+    }
+
     /// The scan in place of a sort by `keys`, if its rows are stored in that order.
     pub(super) fn in_order_of(&self, keys: &[Key]) -> Option<Self> {
         let is_free = self.order.is_empty() && self.plan.spec.limit.is_none();

@@ -26,6 +26,7 @@ mod spec;
 mod statistics;
 mod stream;
 mod tasks;
+mod width;
 
 pub(crate) use access::{AccessPlan, FragmentRanges};
 pub(crate) use exec::LanceScanExec;

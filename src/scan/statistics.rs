@@ -11,10 +11,9 @@ use datafusion::common::stats::Precision;
 use datafusion::common::{ColumnStatistics, ScalarValue, Statistics};
 
 use super::plan::ScanPlan;
+use super::width::mean_width;
 use crate::stats::{Bound, Zone};
 
-/// A guess at a value whose type does not fix its size.
-const VARIABLE_WIDTH: usize = 32;
 /// Days since 1970 whose text has a four-digit year, and so sorts as they do.
 const FOUR_DIGIT_YEARS: std::ops::RangeInclusive<Bound> =
     Bound::Int(-719_162)..=Bound::Int(2_932_896);
@@ -48,10 +47,7 @@ pub(super) fn of(plan: &ScanPlan, reports_bounds: bool) -> Statistics {
     let columns = plan.spec.output.iter().map(|column| {
         let field = &plan.spec.columns[*column].field;
         let mut statistics = ColumnStatistics::new_unknown();
-        let width = field
-            .data_type()
-            .primitive_width()
-            .unwrap_or(VARIABLE_WIDTH);
+        let width = mean_width(plan, *column);
         statistics.byte_size = Precision::Inexact(rows.saturating_mul(width));
         if let Some(summary) = &summaries[*column] {
             let is_exact = is_counted && !has_deletions && summary.rows == rows as u64;

@@ -15,6 +15,7 @@ use lance_table::format::DataFile;
 use super::bound::Bound;
 use super::column::{Bucket, ColumnStats, FileIdentity};
 use super::order::{ColumnOrder, KeyOrder, SortKey, Sortedness};
+use super::value_bytes::value_bytes;
 use super::zone::{ZONE_ROWS, Zone};
 use crate::table::{StoredColumn, child_at, struct_leaves};
 
@@ -41,6 +42,7 @@ struct Leaf {
     order: ColumnOrder,
     bucket: Option<Bucket>,
     under_null_struct: bool,
+    value_bytes: u64,
 }
 
 impl StatsCollector {
@@ -54,6 +56,7 @@ impl StatsCollector {
                 order: ColumnOrder::new(),
                 bucket: None,
                 under_null_struct: false,
+                value_bytes: 0,
             })
         });
         Self {
@@ -127,6 +130,7 @@ impl StatsCollector {
             let mut stats = ColumnStats::complete(Arc::clone(&identity), logical_type, leaf.zones);
             stats.sortedness = leaf.order.sortedness;
             stats.bucket = leaf.bucket;
+            stats.value_bytes = leaf.value_bytes;
             columns.insert(slot, stats);
         }
         let keys = self.key_order.iter().flat_map(|order| &order.keys);
@@ -162,6 +166,7 @@ impl Leaf {
             array = child_at(&array, name)?;
         }
         self.order.push(&array)?;
+        self.value_bytes += value_bytes(&array);
         let mut done = 0;
         while done < array.len() {
             let open = self.zones.pop_if(|zone| zone.rows < u64::from(ZONE_ROWS));

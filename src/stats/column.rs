@@ -56,6 +56,8 @@ pub(crate) struct ColumnStats {
     /// An order of several columns that begins with this one.
     pub(crate) leads: Vec<SortKey>,
     pub(crate) bucket: Option<Bucket>,
+    /// The size of all strings or binary values before compression. Zero if it is not known.
+    pub(crate) value_bytes: u64,
 }
 
 impl ColumnStats {
@@ -71,6 +73,7 @@ impl ColumnStats {
             sortedness: Sortedness::default(),
             leads: Vec::new(),
             bucket: None,
+            value_bytes: 0,
         }
     }
 

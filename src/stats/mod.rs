@@ -17,6 +17,7 @@ mod order;
 mod pack;
 mod predicate;
 mod store;
+mod value_bytes;
 mod zone;
 
 pub(crate) use analyze::{analyze, analyze_rewritten};

@@ -88,6 +88,8 @@ struct ColumnEntry {
     leads: Vec<SortKeyEntry>,
     #[prost(message, optional, tag = "6")]
     bucket: Option<BucketEntry>,
+    #[prost(uint64, tag = "7")]
+    value_bytes: u64,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -295,6 +297,7 @@ fn column_entry(file: u32, stats: &ColumnStats) -> ColumnEntry {
         zones: zones.collect(),
         sortedness: stats.sortedness.0,
         leads: leads.collect(),
+        value_bytes: stats.value_bytes,
         bucket: stats.bucket.map(|Bucket { count, value }| BucketEntry {
             hash: BUCKET_HASH,
             count,
@@ -319,6 +322,7 @@ fn read_column(entry: ColumnEntry, files: &[Arc<FileIdentity>]) -> Option<Column
         options: SortOptions::new(key.descending, key.nulls_first),
     });
     stats.leads = leads.collect();
+    stats.value_bytes = entry.value_bytes;
     stats.bucket = entry
         .bucket
         .filter(|bucket| bucket.hash == BUCKET_HASH && bucket.value < bucket.count)

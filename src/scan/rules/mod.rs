@@ -2,6 +2,7 @@
 //!
 //! A scan is right without them, but has to assume the worst of that plan.
 
+mod build_side;
 mod column_bounds;
 mod dynamic_filters;
 mod limit_order;
@@ -14,6 +15,7 @@ use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 
+use self::build_side::BuildSide;
 use self::column_bounds::ColumnBounds;
 use self::dynamic_filters::SoundDynamicFilters;
 use self::limit_order::LimitOrder;
@@ -29,6 +31,12 @@ pub(crate) fn install(state: SessionState) -> SessionStateBuilder {
         // Before statistics answer aggregates and scans are split.
         rules.insert(0, Arc::new(ColumnBounds));
         rules.insert(1, Arc::new(OffsetOrder));
+        if let Some(at) = rules
+            .iter()
+            .position(|rule| rule.name() == "join_selection")
+        {
+            rules.insert(at + 1, Arc::new(BuildSide));
+        }
         // Once no later rule draws conclusions from an order.
         if let Some(at) = rules.iter().position(|rule| rule.name() == "PushdownSort") {
             rules.insert(at, Arc::new(StoredOrder));
