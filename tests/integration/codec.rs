@@ -178,7 +178,9 @@ async fn every_task_reads_the_planned_version_and_no_other_table() {
     let sql = "SELECT id FROM t WHERE id > 20";
     let (expected, bytes) = (tables.run(sql).await, tables.physical(sql).await);
     assert_eq!(decode(&bytes).output_partitioning().partition_count(), 3);
-    assert!(decode(&bytes).output_ordering().is_some());
+    let sorted = decode(&tables.physical(&format!("{sql} ORDER BY id")).await);
+    let scan = sorted.children()[0];
+    assert!(scan.children().is_empty() && scan.output_ordering().is_some());
 
     tables.run("DELETE FROM t WHERE id < 100").await;
     assert_eq!(text(run_as_tasks(&bytes).await), expected);

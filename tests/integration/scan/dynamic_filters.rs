@@ -1,6 +1,7 @@
 //! Filters from joins, top-k and aggregates skip data, and the unsound ones are not used.
 
 use arrow::array::Int64Array;
+use datafusion_lance::DataFrameExt;
 
 use super::*;
 
@@ -159,5 +160,40 @@ async fn a_filter_does_not_reach_a_namesake() {
         let join = "SELECT a.k, b.k FROM t a JOIN t b ON a.next = b.k JOIN few ON few.k =";
         assert_eq!(rows(&ctx, &format!("{join} b.k")).await, ["4 5"]);
         assert_eq!(rows(&ctx, &format!("{join} a.k")).await, ["5 6"]);
+    }
+}
+
+#[tokio::test]
+async fn joins_on_nested_keys_give_what_they_give_in_memory() {
+    for key in [
+        "MAP {'a': value % 3}",
+        "[MAP {'a': value % 3}]",
+        "{m: MAP {'a': value % 3}}",
+        "[value % 3, nullif(value % 2, 0)]",
+        "{a: value % 3, b: nullif(value % 2, 0)}",
+        "arrow_cast([value % 3, 1], 'FixedSizeList(2, Int64)')",
+    ] {
+        let (memory, folder) = (session(), TempDir::new().unwrap());
+        let create = format!("CREATE TABLE t AS SELECT value AS id, {key} AS k FROM range(9)");
+        run(&memory, &create).await;
+        let (frame, uri) = (
+            memory.table("t").await.unwrap(),
+            folder.path().to_str().unwrap(),
+        );
+        frame.write_lance(uri, None).await.unwrap();
+        let table = LanceTableProvider::open(uri).await.unwrap();
+        let sessions = [session_with(table.clone()), session_with(table)];
+        sessions[1].install_lance().unwrap();
+        for sql in [
+            "SELECT a.id, b.id FROM t a JOIN t b ON a.k = b.k ORDER BY 1, 2",
+            "SELECT a.id FROM t a JOIN t b ON a.id = b.id AND a.k = b.k ORDER BY 1",
+            "SELECT id FROM t WHERE k IN (SELECT k FROM t WHERE id = 4) ORDER BY 1",
+        ] {
+            let wanted = rows(&memory, sql).await;
+            assert!(!wanted.is_empty(), "{key}: {sql}");
+            for ctx in &sessions {
+                assert_eq!(rows(ctx, sql).await, wanted, "{key}: {sql}");
+            }
+        }
     }
 }

@@ -9,6 +9,7 @@ mod provider;
 mod random;
 mod requests;
 mod skipping;
+mod sorts;
 mod statistics;
 mod storage_order;
 

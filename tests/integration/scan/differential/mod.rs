@@ -2,6 +2,7 @@
 //!
 //! `SEEDS=100..200` tries other seeds.
 
+mod orders;
 mod queries;
 mod tables;
 
