@@ -1,8 +1,8 @@
 //! Checks that keys arrive sorted, without being told the direction.
 //!
 //! Each key column starts with four possible orders: ascending or descending, NULLs first or last.
-//! Each change of key rules some out. While each column has one left, the keys
-//! are strictly monotone, so none can come back, and no set of seen keys is needed.
+//! Each change of key rules some out. While each column has one left, the keys are strictly
+//! monotone, so none can come back, and no set of seen keys is needed.
 
 use std::cmp::Ordering;
 
