@@ -1,12 +1,16 @@
-//! Physical optimizer rules that give each scan facts about the plan above it.
+//! Physical optimizer rules for the plan above a scan.
 //!
-//! A scan is right without them, but has to assume the worst of that plan.
+//! Most give each scan facts about that plan, of which it otherwise assumes the worst.
+//! `reversed_aggregates` and `serial_sort` mend what DataFusion gets wrong on any input of several
+//! partitions, which a scan of more than one batch is.
 
 mod build_side;
 mod column_bounds;
 mod dynamic_filters;
 mod limit_order;
 mod offset_order;
+mod reversed_aggregates;
+mod serial_sort;
 mod stored_order;
 
 use std::sync::Arc;
@@ -20,6 +24,8 @@ use self::column_bounds::ColumnBounds;
 use self::dynamic_filters::SoundDynamicFilters;
 use self::limit_order::LimitOrder;
 use self::offset_order::OffsetOrder;
+use self::reversed_aggregates::ReversedAggregates;
+use self::serial_sort::SerialSort;
 use self::stored_order::StoredOrder;
 
 type Plan = Arc<dyn ExecutionPlan>;
@@ -41,6 +47,13 @@ pub(crate) fn install(state: SessionState) -> SessionStateBuilder {
         if let Some(at) = rules.iter().position(|rule| rule.name() == "PushdownSort") {
             rules.insert(at, Arc::new(StoredOrder));
         }
+        if let Some(at) = rules
+            .iter()
+            .position(|rule| rule.name() == "SanityCheckPlan")
+        {
+            rules.insert(at, Arc::new(SerialSort));
+        }
+        rules.push(Arc::new(ReversedAggregates));
         // After repartitions are placed and dynamic filters are pushed down.
         rules.push(Arc::new(LimitOrder));
         rules.push(Arc::new(SoundDynamicFilters));

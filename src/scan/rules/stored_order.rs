@@ -1,7 +1,7 @@
 //! Removes a sort on plain columns when the scan below has its rows in that order.
 //!
 //! `PushdownSort` does the same for a sort directly above a scan. This rule also looks through
-//! projections, filters and joins, and adds no buffer.
+//! projections, filters, joins and unions, and adds no buffer.
 
 use std::sync::Arc;
 
@@ -19,6 +19,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
+use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 
 use super::Plan;
@@ -82,10 +83,18 @@ fn without_sort(sort: &SortExec, is_result: bool) -> Result<Option<Plan>> {
     }))
 }
 
-/// `plan` with its scan reporting the order `keys`, if it has that order and every node keeps it.
+/// `plan` with its scans reporting the order `keys`, if they have that order and every node keeps it.
 fn in_stored_order(plan: &Plan, keys: Vec<Key>) -> Result<Option<Plan>> {
     if let Some(scan) = plan.downcast_ref::<LanceScanExec>() {
         return Ok(scan.in_order_of(&keys).map(|scan| Arc::new(scan) as Plan));
+    }
+    if plan.is::<UnionExec>() {
+        let children = plan.children().into_iter();
+        let children = children.map(|child| in_stored_order(child, keys.clone()));
+        let children = children.collect::<Result<Option<Vec<_>>>>()?;
+        return children
+            .map(|children| Arc::clone(plan).with_new_children(children))
+            .transpose();
     }
     let keys = keys
         .into_iter()

@@ -166,9 +166,9 @@ async fn a_filter_does_not_reach_a_namesake() {
 #[tokio::test]
 async fn joins_on_nested_keys_give_what_they_give_in_memory() {
     for key in [
-        "MAP {'a': value % 3}",
-        "[MAP {'a': value % 3}]",
-        "{m: MAP {'a': value % 3}}",
+        "MAP {value % 3: value % 2}",
+        "[MAP {value % 3: value % 2}]",
+        "{m: MAP {value % 3: value % 2}}",
         "[value % 3, nullif(value % 2, 0)]",
         "{a: value % 3, b: nullif(value % 2, 0)}",
         "arrow_cast([value % 3, 1], 'FixedSizeList(2, Int64)')",

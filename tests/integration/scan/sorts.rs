@@ -1,5 +1,6 @@
-//! How the scan stands in for a sort when memory is limited, and what it does not report.
+//! What the scan tells the optimizer of its order and size, and sorts of a split scan.
 
+use datafusion::datasource::MemTable;
 use datafusion::physical_plan::ExecutionPlanProperties;
 
 use super::*;
@@ -43,4 +44,24 @@ async fn sizes_come_from_the_files_when_there_are_no_statistics() {
         let bytes = plan.partition_statistics(None).unwrap().total_byte_size;
         assert!(expected.contains(bytes.get_value().unwrap()), "{bytes}");
     }
+}
+
+/// When this fails, DataFusion no longer needs `reversed_aggregates` or `serial_sort`.
+#[tokio::test]
+async fn datafusion_still_has_the_faults_that_two_rules_correct() {
+    let halves = [[1, 2], [3, 4]].map(|keys| vec![batch([("k", longs(keys))])]);
+    let table = MemTable::try_new(halves[0][0].schema(), halves.to_vec()).unwrap();
+    let ctx = session();
+    ctx.register_table("t", Arc::new(table)).unwrap();
+    let both = "SELECT array_agg(k ORDER BY k), array_agg(k ORDER BY k DESC) FROM t";
+    let (right, roots) = (
+        ["[1, 2, 3, 4] [4, 3, 2, 1]"],
+        "SELECT k FROM t ORDER BY sqrt(k) DESC",
+    );
+    assert_ne!(rows(&ctx, both).await, right);
+    assert!(error(&ctx, roots).await.contains("order requirements"));
+
+    ctx.install_lance().unwrap();
+    assert_eq!(rows(&ctx, both).await, right);
+    assert_eq!(rows(&ctx, roots).await, ["4", "3", "2", "1"]);
 }

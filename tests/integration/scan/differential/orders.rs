@@ -66,7 +66,9 @@ impl Layout {
         installed.install_lance().unwrap();
         let shuffled = section("rows").join(" ");
         run(&memory, &format!("CREATE TABLE t AS {shuffled} ORDER BY v")).await;
-        for ctx in [&memory, &plain, &installed] {
+        // DataFusion has fewer faults in one partition.
+        run(&memory, "SET datafusion.execution.target_partitions = 1").await;
+        for ctx in [&plain, &installed] {
             for setting in self.settings {
                 run(ctx, &format!("SET datafusion.{setting}")).await;
             }
@@ -74,6 +76,7 @@ impl Layout {
 
         let (anywhere, after_install) = (section("no sort"), section("no sort after install"));
         let declared = section("no sort if declared");
+        let needs_install = section("wrong in DataFusion");
         let mut failures = Vec::new();
         for sql in self
             .queries()
@@ -84,6 +87,9 @@ impl Layout {
         {
             let wanted = try_run(&memory, sql).await.map(|found| found.rows);
             for (name, ctx) in [("plain", &plain), ("installed", &installed)] {
+                if name == "plain" && needs_install.iter().any(|part| sql.contains(part)) {
+                    continue;
+                }
                 let needs_no_sort = anywhere.contains(sql)
                     || (name == "installed" && after_install.contains(sql))
                     || (self.is_declared && declared.contains(sql));

@@ -18,7 +18,7 @@ FROM range(24)
 SELECT $e AS x FROM t ORDER BY x
 SELECT $e AS x FROM t ORDER BY x DESC LIMIT 3
 SELECT id FROM t ORDER BY $e NULLS FIRST, id LIMIT 9
-SELECT id, count(*) OVER (PARTITION BY $e), rank() OVER (ORDER BY $e DESC NULLS LAST) FROM t ORDER BY v
+SELECT id, count(*) OVER (PARTITION BY $e), rank() OVER (ORDER BY $e DESC NULLS LAST ROWS UNBOUNDED PRECEDING) FROM t ORDER BY v
 
 -- [expressions]
 -- Every built-in that DataFusion takes for monotonic, and its neighbours; casts; operators.
@@ -67,7 +67,7 @@ date_trunc('hour', tz)
 date_trunc('month', day)
 date_bin(INTERVAL '10 hours', ts)
 date_bin(INTERVAL '1 day', tz)
-date_bin(INTERVAL '1 day', TIMESTAMP '2024-12-01', ts)
+date_bin(INTERVAL '1 month', ts, TIMESTAMP '2024-01-31')
 date_part('hour', ts)
 to_local_time(tz)
 from_unixtime(id)
@@ -159,6 +159,8 @@ SELECT id, sum(v) OVER (ORDER BY id) FROM t ORDER BY id LIMIT 4
 SELECT array_agg(id ORDER BY id DESC) FROM t
 SELECT array_agg(id ORDER BY id), array_agg(v ORDER BY id DESC) FROM t
 SELECT string_agg(s, ',' ORDER BY id DESC) FROM t
+SELECT b, string_agg(s, ',' ORDER BY v), string_agg(s, ',' ORDER BY v DESC) FROM t GROUP BY b ORDER BY b
+SELECT id FROM t ORDER BY sqrt(p) NULLS FIRST
 SELECT array_agg(id ORDER BY CAST(ts AS TIME), id) FROM t
 SELECT first_value(id ORDER BY CAST(id AS TEXT)), last_value(id ORDER BY CAST(s AS INT)) FROM t
 SELECT first_value(v ORDER BY id DESC), last_value(v ORDER BY id), nth_value(v, 3 ORDER BY id DESC) FROM t
@@ -213,6 +215,20 @@ SELECT x FROM (SELECT CAST(s AS BIGINT) AS x FROM t WHERE s < '21' ORDER BY v LI
 SELECT x FROM (SELECT CAST(s AS BIGINT) AS x, row_number() OVER (ORDER BY v) AS r FROM t) WHERE x > 1 AND r > 0 ORDER BY x
 SELECT w FROM (SELECT w FROM t ORDER BY v LIMIT 99) WHERE w / 2 <= 0 ORDER BY w
 
+-- [wrong in DataFusion]
+-- Queries with one of these parts go wrong on any table of several partitions, in memory too.
+-- They are checked only after install_lance, which corrects them.
+array_agg(id ORDER BY id), array_agg(v ORDER BY id DESC)
+string_agg(s, ',' ORDER BY v), string_agg(s, ',' ORDER BY v DESC)
+ORDER BY acos(f / 10) NULLS FIRST
+ORDER BY asin(f / 10) NULLS FIRST
+ORDER BY atanh(f / 10) NULLS FIRST
+ORDER BY acosh(p) NULLS FIRST
+ORDER BY ln(p) NULLS FIRST
+ORDER BY log2(p) NULLS FIRST
+ORDER BY log10(p) NULLS FIRST
+ORDER BY sqrt(p) NULLS FIRST
+
 -- [no sort]
 SELECT * FROM t ORDER BY id
 SELECT v FROM t ORDER BY id NULLS FIRST
@@ -222,7 +238,7 @@ SELECT n FROM t ORDER BY n
 SELECT m FROM t ORDER BY m NULLS FIRST LIMIT 6
 SELECT one, b, g, ts FROM t ORDER BY one DESC, b, g, ts
 SELECT s FROM t ORDER BY s
-SELECT id FROM t UNION ALL SELECT n FROM t ORDER BY 1 LIMIT 7
+SELECT id FROM t UNION ALL SELECT n FROM t ORDER BY 1
 SELECT id, array_agg(v) OVER (ORDER BY id) FROM t ORDER BY id
 
 -- [no sort if declared]
@@ -231,5 +247,6 @@ SELECT g, w FROM t ORDER BY g NULLS FIRST, w NULLS FIRST LIMIT 9
 SELECT one, g, w, id FROM t ORDER BY one, g, w, id
 
 -- [no sort after install]
-SELECT id, CAST(id AS TEXT), v * 2 FROM t ORDER BY id NULLS LAST LIMIT 20
+SELECT id FROM t UNION ALL SELECT n FROM t ORDER BY 1 LIMIT 7
+SELECT id, CAST(id AS TEXT) AS x, v * 2 FROM t ORDER BY id NULLS LAST LIMIT 20
 SELECT id FROM t WHERE random() < 2 ORDER BY id
