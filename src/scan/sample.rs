@@ -99,7 +99,7 @@ impl SampledTable {
         let mut plan = self.source.plan(session, projection, filters, None).await?;
         plan.access = Arc::new(self.narrow(&plan, self.random(session)).await?);
         plan.sample = Some(self.size);
-        Ok(Arc::new(LanceScanExec::new(plan, session.config_options())))
+        Ok(Arc::new(LanceScanExec::for_session(plan, session)))
     }
 
     /// The rows of the plan's access that are in the sample.

@@ -193,6 +193,9 @@ SELECT a.id, c.id FROM t a FULL JOIN t c ON a.n = c.m ORDER BY 1, 2
 SELECT c.id FROM t a JOIN t c ON a.v = c.g ORDER BY c.id
 SELECT c.id FROM t a LEFT JOIN t c ON a.v = c.id ORDER BY c.id
 SELECT c.id FROM t a RIGHT JOIN t c ON a.down = c.id ORDER BY c.id LIMIT 9
+-- Copies of a sorted column.
+SELECT id AS a, id AS c, v FROM t ORDER BY c, a LIMIT 5
+SELECT g, w, g AS c FROM t ORDER BY c, w
 -- Orders that the rows are not in.
 SELECT n FROM t ORDER BY n NULLS FIRST
 SELECT m FROM t ORDER BY m LIMIT 5
