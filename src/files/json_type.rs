@@ -11,7 +11,7 @@ use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 /// Above this, a 64-bit float does not hold every integer.
 const MAX_EXACT_IN_FLOAT: u64 = 1 << 53;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub(super) enum JsonType {
     #[default]
     Null,
@@ -20,6 +20,8 @@ pub(super) enum JsonType {
     LargeInteger,
     Float,
     Text,
+    /// Plain values of several types, or large integers beside floats. They are read as text.
+    Scalars,
     List(Box<JsonType>),
     Object(IndexMap<String, JsonType>),
     /// Two of list, object and scalar, which no Arrow type holds together.
@@ -46,8 +48,33 @@ impl JsonType {
             (Integer, Integer) => Integer,
             (Integer | LargeInteger, Integer | LargeInteger) => LargeInteger,
             (Integer | Float, Integer | Float) => Float,
-            _ => Text,
+            (Text, Text) => Text,
+            _ => Scalars,
         };
+    }
+
+    /// Whether this is an object with that field.
+    pub(super) fn has_field(&self, name: &str) -> bool {
+        matches!(self, Self::Object(fields) if fields.contains_key(name))
+    }
+
+    /// The paths of the fields that are text only because their values differ in type.
+    pub(super) fn scalar_mixes(&self) -> Vec<Vec<String>> {
+        match self {
+            Self::Scalars => vec![Vec::new()],
+            Self::List(item) => item.scalar_mixes(),
+            Self::Object(fields) => {
+                let mut paths = Vec::new();
+                for (name, field) in fields {
+                    for mut path in field.scalar_mixes() {
+                        path.insert(0, name.clone());
+                        paths.push(path);
+                    }
+                }
+                paths
+            }
+            _ => Vec::new(),
+        }
     }
 
     /// The fields of an object, or the path of one that has no single type.
@@ -66,7 +93,7 @@ impl JsonType {
     fn data_type(&self) -> Result<DataType, String> {
         Ok(match self {
             // A field that was always null is text, so that values can be added to it later.
-            Self::Null | Self::Text => DataType::Utf8,
+            Self::Null | Self::Text | Self::Scalars => DataType::Utf8,
             Self::Boolean => DataType::Boolean,
             Self::Integer | Self::LargeInteger => DataType::Int64,
             Self::Float => DataType::Float64,

@@ -3,46 +3,120 @@
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use datafusion::common::exec_datafusion_err;
 use datafusion::datasource::file_format::file_compression_type::FileCompressionType;
 use datafusion::error::{DataFusionError, Result};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use futures::TryStreamExt;
+use object_store::{ObjectMeta, ObjectStoreExt};
+use tempfile::{NamedTempFile, TempPath};
+use tokio::io::AsyncWriteExt;
 
-use crate::files::FileObserver;
+use super::FileObserver;
+use super::options::Options;
+use super::paths::{DataFile, Object, local_file};
+use super::store::Store;
 
 /// With fewer bytes outside ASCII than this, the detector's guess is no better than chance.
 const MIN_DETECTION_BYTES: usize = 48;
 const MAX_DETECTION_BYTES: usize = 1 << 16;
 
+/// Reads the next batch, or `None` at the end. It blocks.
+pub(super) type NextBatch = Box<dyn FnMut() -> Result<Option<RecordBatch>>>;
+
+/// A text file whose columns have been inferred.
+pub(super) trait TextRows: Send + Sync {
+    fn schema(&self) -> SchemaRef;
+
+    fn start(&self, batch_size: usize) -> Result<NextBatch>;
+}
+
+/// A file's bytes on this machine. One in an object store is downloaded, as it is read many times.
 #[derive(Debug, Clone)]
-pub(super) struct TextFile {
+pub(super) struct LocalCopy {
+    name: String,
     path: PathBuf,
-    encoding: &'static Encoding,
+    /// Removes a download when the last clone is dropped.
+    _download: Option<Arc<TempPath>>,
     observer: Arc<dyn FileObserver>,
 }
 
-impl TextFile {
-    /// Without an `encoding`, reads the whole file to find one.
-    pub(super) fn open(
-        path: &Path,
-        encoding: Option<&'static Encoding>,
+impl LocalCopy {
+    pub(super) async fn fetch(
+        file: &DataFile,
+        store: &Store,
         observer: &Arc<dyn FileObserver>,
     ) -> Result<Self> {
-        let mut file = Self {
-            path: path.to_owned(),
-            encoding: UTF_8,
-            observer: Arc::clone(observer),
+        let (path, download) = match &file.object {
+            Object::Local { path, .. } => (path.clone(), None),
+            Object::Remote(meta) => {
+                let copy = download(store, meta, observer.as_ref()).await;
+                let copy = copy.map_err(|error| file.error(error))?;
+                (copy.to_path_buf(), Some(Arc::new(copy)))
+            }
         };
-        file.encoding = match encoding {
+        Ok(Self {
+            name: file.name.clone(),
+            path,
+            _download: download,
+            observer: Arc::clone(observer),
+        })
+    }
+
+    /// `file`, but pointing at this copy.
+    pub(super) fn standing_for(&self, file: &DataFile) -> Result<DataFile> {
+        Ok(DataFile {
+            object: local_file(&self.path)?.object,
+            ..file.clone()
+        })
+    }
+}
+
+async fn download(
+    store: &Store,
+    meta: &ObjectMeta,
+    observer: &dyn FileObserver,
+) -> io::Result<TempPath> {
+    let (file, path) = NamedTempFile::new()?.into_parts();
+    let mut file = tokio::fs::File::from_std(file);
+    let mut chunks = store.objects.get(&meta.location).await?.into_stream();
+    while let Some(chunk) = chunks.try_next().await? {
+        report(observer, chunk.len())?;
+        file.write_all(&chunk).await?;
+    }
+    file.flush().await?;
+    Ok(path)
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct TextFile {
+    copy: LocalCopy,
+    encoding: &'static Encoding,
+}
+
+impl TextFile {
+    /// Without an `encoding` among the options, reads the whole file to find one.
+    pub(super) fn open(copy: LocalCopy, options: &Options) -> Result<Self> {
+        let mut file = Self {
+            copy,
+            encoding: UTF_8,
+        };
+        file.encoding = match options.encoding {
             Some(encoding) => encoding,
-            None => file.detect_encoding().map_err(|error| file.error(error))?,
+            None => (file.detect_encoding(options.ignore_errors)).map_err(|e| file.error(e))?,
         };
         Ok(file)
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.copy.name
     }
 
     /// The text from its start, without a byte-order mark.
@@ -72,7 +146,7 @@ impl TextFile {
     }
 
     pub(super) fn error(&self, cause: impl fmt::Display) -> DataFusionError {
-        exec_datafusion_err!("{}: {cause}", self.path.display())
+        exec_datafusion_err!("{}: {cause}", self.name())
     }
 
     pub(super) fn error_at(&self, offset: u64, cause: impl fmt::Display) -> DataFusionError {
@@ -84,19 +158,19 @@ impl TextFile {
 
     /// Reports a guess about this file to the user.
     pub(super) fn note(&self, guess: impl fmt::Display) {
-        (self.observer).note(&format!("{}: {guess}", self.path.display()));
+        (self.copy.observer).note(&format!("{}: {guess}", self.name()));
     }
 
     /// How to read this file with `option`, as SQL for a message.
     pub(super) fn with_option(&self, option: &str) -> String {
-        let path = self.path.to_string_lossy().replace('\'', "''");
+        let path = self.name().replace('\'', "''");
         format!("read_csv('{path}', {option})")
     }
 
     fn bytes(&self) -> io::Result<impl Read + Send + use<>> {
-        let mut file = File::open(&self.path)?;
+        let mut file = File::open(&self.copy.path)?;
         let mut magic = Vec::new();
-        file.by_ref().take(6).read_to_end(&mut magic)?;
+        Read::by_ref(&mut file).take(6).read_to_end(&mut magic)?;
         file.rewind()?;
         let compression = match magic[..] {
             [0x1f, 0x8b, ..] => FileCompressionType::GZIP,
@@ -109,13 +183,13 @@ impl TextFile {
             }
             _ => FileCompressionType::UNCOMPRESSED,
         };
-        Ok(Cancellable {
+        Ok(Observed {
             inner: compression.convert_read(file)?,
-            observer: Arc::clone(&self.observer),
+            observer: Arc::clone(&self.copy.observer),
         })
     }
 
-    fn detect_encoding(&self) -> io::Result<&'static Encoding> {
+    fn detect_encoding(&self, skips_bad_lines: bool) -> io::Result<&'static Encoding> {
         let mut start = Vec::new();
         self.bytes()?.take(1024).read_to_end(&mut start)?;
         if let Some(encoding) = detect_utf16(&start)? {
@@ -145,6 +219,9 @@ impl TextFile {
         };
         // A line of a legacy encoding is seldom valid UTF-8 by chance.
         if valid * 4 > invalid {
+            if skips_bad_lines {
+                return Ok(UTF_8);
+            }
             let cause = format!("line {line} is not UTF-8, though other lines are; repair it");
             return Err(io::Error::other(cause));
         }
@@ -174,17 +251,24 @@ fn detect_utf16(start: &[u8]) -> io::Result<Option<&'static Encoding>> {
     }
 }
 
-/// Polls for cancellation, because a blocking thread cannot be aborted.
-struct Cancellable<R> {
+/// Reports progress and polls for cancellation, because a blocking thread cannot be aborted.
+struct Observed<R> {
     inner: R,
     observer: Arc<dyn FileObserver>,
 }
 
-impl<R: Read> Read for Cancellable<R> {
+impl<R: Read> Read for Observed<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.observer.is_cancelled() {
-            return Err(io::Error::other("cancelled"));
-        }
-        self.inner.read(buffer)
+        let length = self.inner.read(buffer)?;
+        report(self.observer.as_ref(), length)?;
+        Ok(length)
+    }
+}
+
+fn report(observer: &dyn FileObserver, bytes: usize) -> io::Result<()> {
+    observer.progress(bytes as u64);
+    match observer.is_cancelled() {
+        true => Err(io::Error::other("cancelled")),
+        false => Ok(()),
     }
 }

@@ -129,6 +129,8 @@ async fn through_datafusion(
     allowed: SQLOptions,
 ) -> Result<DataFrame> {
     relations::open(&mut state, &mut statement).await?;
+    #[cfg(feature = "files")]
+    Box::pin(crate::files::complete_copy(&state, &mut statement)).await?;
     if let Statement::Statement(inner) = &statement
         && let ast::Statement::ShowVariable { variable } = inner.as_ref()
         && let [prefix, key] = variable.as_slice()

@@ -61,6 +61,8 @@ pub(super) async fn open(state: &mut SessionState, mut statement: &mut Statement
     if shows_tables {
         catalog::refresh(state).await?;
     }
+    #[cfg(feature = "files")]
+    Box::pin(crate::files::open_calls(state, statement)).await?;
     let mut old = Vec::new();
     for (name, version) in versions {
         if name.schema().is_none() && ctes.contains(name.table()) {

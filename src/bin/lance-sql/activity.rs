@@ -32,6 +32,8 @@ struct Current {
     plan: Option<Arc<dyn ExecutionPlan>>,
     /// What Lance had read when the statement began.
     bytes_before: u64,
+    /// What the statement has read of text files.
+    file_bytes: u64,
 }
 
 /// Set when a statement is cancelled, for work that dropping its future does not stop.
@@ -100,6 +102,10 @@ impl FileObserver for Activity {
         }
     }
 
+    fn progress(&self, bytes: u64) {
+        self.current.lock().file_bytes += bytes;
+    }
+
     fn is_cancelled(&self) -> bool {
         self.cancellation().is_set()
     }
@@ -122,8 +128,9 @@ fn describe_work(current: &Current) -> String {
             parts.push(format!("{} rows {verb}", HumanCount(rows as u64)));
         }
     }
-    // ANALYZE, OPTIMIZE and index builds read through Lance, with no plan to count their rows.
+    // ANALYZE, OPTIMIZE, index builds and schema inference have no plan to count their rows.
     let bytes = lance_io::bytes_read_counter().saturating_sub(current.bytes_before);
+    let bytes = bytes + current.file_bytes;
     if parts.is_empty() && bytes > 0 {
         parts.push(format!("{} read", HumanBytes(bytes)));
     }

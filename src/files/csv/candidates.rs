@@ -1,10 +1,12 @@
 //! The types that a column can still have. Each value removes the candidates that it does not fit.
 
+use arrow::datatypes::DataType;
 use chrono::Timelike;
 
 use super::Options;
-use super::column::parse_boolean;
+use super::column::{ColumnType, parse_boolean};
 use super::date::{self, DateOrder, ParsedDate};
+use super::layout::is_value;
 use super::number::{self, DecimalMark, Number};
 
 /// What programs write for a missing value. These mean NULL among text too.
@@ -15,7 +17,7 @@ const WEAK_NULL_WORDS: [&str; 9] = [
 ];
 /// Above this, a 64-bit float does not hold every integer.
 const MAX_EXACT_IN_FLOAT: u64 = 1 << 53;
-const MAX_LATER_VALUES: u64 = 20;
+const MAX_LATER_VALUES: u64 = 200;
 
 /// A value to quote in a message, and where it was.
 #[derive(Debug, Clone)]
@@ -48,8 +50,24 @@ pub(super) struct DateStats {
     exceeds_nanoseconds: bool,
 }
 
+/// What the options say about a column.
+#[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    #[default]
+    Inferred,
+    /// Text as it is written, where no word means NULL.
+    Verbatim,
+    /// Declared as a number: only the decimal mark is inferred.
+    Number,
+    /// Declared as a date or a timestamp: only the order is inferred.
+    Date,
+    /// Declared as any other type.
+    Other,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct TypeCandidates {
+    pub(super) kind: Kind,
     /// The values seen while the column could still be something other than text.
     pub(super) typed_values: u64,
     pub(super) is_boolean: bool,
@@ -66,21 +84,35 @@ pub(super) struct TypeCandidates {
     pub(super) has_country_code: bool,
     /// Whole numbers grouped by spaces or points, all of one length, are likely phone numbers.
     pub(super) could_be_codes: bool,
+    /// The length and the file of the first value.
     first_length: usize,
-    /// Of the first values after `first_text`: how many there were, and how many were numbers.
+    first_file: usize,
+    /// Of the first values after `first_text`: how many there were, and how many had a type.
     later_values: u64,
-    later_numbers: u64,
+    later_typed: u64,
 }
 
 impl TypeCandidates {
-    pub(super) fn new(options: &Options, is_text: bool) -> Self {
-        if is_text {
-            return Self::default();
-        }
-        let allows_mark = |mark| options.decimal.is_none_or(|given| given == mark);
-        let allows_order = |order| options.date_order.is_none_or(|given| given == order);
+    pub(super) fn new(options: &Options, name: &String) -> Self {
+        let kind = match options.types.get(name) {
+            Some(given) if given.is_string() => Kind::Verbatim,
+            Some(given) if given.is_numeric() => Kind::Number,
+            Some(DataType::Date32 | DataType::Date64 | DataType::Timestamp(..)) => Kind::Date,
+            Some(_) => Kind::Other,
+            None if options.all_text || options.text_columns.contains(name) => Kind::Verbatim,
+            None => Kind::Inferred,
+        };
+        let allows_mark = |mark| {
+            matches!(kind, Kind::Inferred | Kind::Number)
+                && options.decimal.is_none_or(|given| given == mark)
+        };
+        let allows_order = |order| {
+            matches!(kind, Kind::Inferred | Kind::Date)
+                && options.date_order.is_none_or(|given| given == order)
+        };
         Self {
-            is_boolean: true,
+            kind,
+            is_boolean: kind == Kind::Inferred,
             numbers: DecimalMark::ALL.map(|mark| allows_mark(mark).then(NumberStats::default)),
             dates: DateOrder::ALL.map(|order| allows_order(order).then(DateStats::default)),
             could_be_codes: options.decimal.is_none(),
@@ -94,13 +126,31 @@ impl TypeCandidates {
             && self.dates.iter().all(Option::is_none)
     }
 
-    /// The value that made a column text, if most values around it have another type.
+    /// The value that made a column text, if no fewer values around it have another type, or if all
+    /// those of an earlier file do.
     pub(super) fn surprising_text(&self) -> Option<&Example> {
-        let typed = self.typed_values + self.later_numbers;
-        let text = 1 + self.later_values - self.later_numbers;
-        // Digits alone were kept as text on purpose.
-        let example = self.first_text.as_ref();
-        example.filter(|example| typed > 2 * text && !number::is_digits(&example.text))
+        let example = self.first_text.as_ref()?;
+        let typed = self.typed_values + self.later_typed;
+        let text = 1 + self.later_values - self.later_typed;
+        let differs_by_file = self.typed_values > 0 && self.first_file < example.position.file;
+        // A code with a leading zero is text on purpose.
+        let is_code = example.text.starts_with('0') && number::is_digits(&example.text);
+        ((typed >= text || differs_by_file) && !is_code).then_some(example)
+    }
+
+    /// Whether `wider`, which other files need, would lose some value of this column.
+    pub(super) fn loses_values_as(&self, wider: ColumnType) -> bool {
+        match wider {
+            ColumnType::Float(mark) => {
+                self.numbers[mark as usize].is_some_and(|seen| seen.has_large_integer)
+            }
+            ColumnType::Timestamp {
+                order,
+                in_nanoseconds: true,
+                ..
+            } => self.dates[order as usize].is_some_and(|seen| seen.exceeds_nanoseconds),
+            _ => false,
+        }
     }
 
     pub(super) fn observe(
@@ -117,16 +167,18 @@ impl TypeCandidates {
         if self.is_text() {
             if self.later_values < MAX_LATER_VALUES {
                 self.later_values += 1;
-                self.later_numbers += u64::from(number::parse(text, DecimalMark::Point).is_some());
+                self.later_typed += u64::from(looks_typed(text));
             }
             return;
         }
         if self.typed_values == 0 {
             self.first_length = text.len();
+            self.first_file = position.file;
         }
         self.could_be_codes &=
             text.len() == self.first_length && text.matches([' ', '.']).count() > 1;
         self.is_boolean = self.is_boolean && parse_boolean(text).is_some();
+        let before = (self.numbers, self.dates);
         let is_ambiguous = self.observe_number(text) | self.observe_date(text);
 
         let example = || {
@@ -134,7 +186,11 @@ impl TypeCandidates {
             Example { position, text }
         };
         if self.is_text() {
-            self.first_text = Some(example());
+            match self.kind {
+                Kind::Inferred => self.first_text = Some(example()),
+                // The cast decides on this value.
+                _ => (self.numbers, self.dates) = before,
+            }
             return;
         }
         if is_ambiguous {
@@ -184,6 +240,11 @@ impl TypeCandidates {
         });
         matches!(values, [Some(day_first), Some(month_first)] if day_first != month_first)
     }
+}
+
+/// Amounts count, so that a column of them gets a note though it has no plain number.
+fn looks_typed(text: &str) -> bool {
+    is_value(text.trim_matches(['$', '€', '£', '¥', '%'])) || parse_boolean(text).is_some()
 }
 
 impl DateStats {

@@ -23,9 +23,68 @@ pub(super) enum ColumnType {
         in_nanoseconds: bool,
         has_zone: bool,
     },
+    /// The option `types` names the column. It is read as text that Arrow can cast to that type.
+    Declared(Spelling),
 }
 
-#[derive(Debug)]
+/// How a declared column's values are written.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Spelling {
+    Number(DecimalMark),
+    Date(DateOrder),
+    Other,
+}
+
+impl ColumnType {
+    /// The type that also holds the values of `other`, spelled as this one's are.
+    pub(super) fn widen(self, other: Self) -> Self {
+        use ColumnType::*;
+        match (self, other) {
+            (Declared(_), _)
+            | (Boolean, Boolean)
+            | (Integer(_) | Float(_), Integer(_))
+            | (Date(_), Date(_)) => self,
+            (Integer(mark) | Float(mark), Float(_)) => Float(mark),
+            (
+                Timestamp {
+                    has_zone: false, ..
+                },
+                Date(_),
+            ) => self,
+            (
+                Date(order),
+                Timestamp {
+                    has_zone: false,
+                    in_nanoseconds,
+                    ..
+                },
+            ) => Timestamp {
+                order,
+                in_nanoseconds,
+                has_zone: false,
+            },
+            (
+                Timestamp {
+                    order,
+                    in_nanoseconds,
+                    has_zone,
+                },
+                Timestamp {
+                    in_nanoseconds: other_nanoseconds,
+                    has_zone: other_zone,
+                    ..
+                },
+            ) if has_zone == other_zone => Timestamp {
+                order,
+                in_nanoseconds: in_nanoseconds || other_nanoseconds,
+                has_zone,
+            },
+            _ => Text,
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
 pub(super) struct ColumnFormat {
     pub(super) column_type: ColumnType,
     /// The words that mean NULL in this column. An empty cell always does.
@@ -35,7 +94,7 @@ pub(super) struct ColumnFormat {
 impl ColumnFormat {
     pub(super) fn data_type(&self) -> DataType {
         match self.column_type {
-            ColumnType::Text => DataType::Utf8,
+            ColumnType::Text | ColumnType::Declared(_) => DataType::Utf8,
             ColumnType::Boolean => DataType::Boolean,
             ColumnType::Integer(_) => DataType::Int64,
             ColumnType::Float(_) => DataType::Float64,
@@ -67,6 +126,7 @@ pub(super) struct ColumnBuilder<'a> {
 
 enum Values {
     Text(StringBuilder),
+    Declared(StringBuilder, Spelling),
     Boolean(BooleanBuilder),
     Integer(Int64Builder, DecimalMark),
     Float(Float64Builder, DecimalMark),
@@ -78,6 +138,7 @@ impl<'a> ColumnBuilder<'a> {
     pub(super) fn new(format: &'a ColumnFormat) -> Self {
         let values = match format.column_type {
             ColumnType::Text => Values::Text(StringBuilder::new()),
+            ColumnType::Declared(spelling) => Values::Declared(StringBuilder::new(), spelling),
             ColumnType::Boolean => Values::Boolean(BooleanBuilder::new()),
             ColumnType::Integer(mark) => Values::Integer(Int64Builder::new(), mark),
             ColumnType::Float(mark) => Values::Float(Float64Builder::new(), mark),
@@ -104,6 +165,14 @@ impl<'a> ColumnBuilder<'a> {
         }
         match &mut self.values {
             Values::Text(values) => values.append_value(cell),
+            Values::Declared(values, spelling) => {
+                let canonical = match *spelling {
+                    Spelling::Number(mark) => number::canonical(text, mark),
+                    Spelling::Date(order) => date::canonical(text, order),
+                    Spelling::Other => None,
+                };
+                values.append_value(canonical.as_deref().unwrap_or(text));
+            }
             Values::Boolean(values) => values.append_value(parse_boolean(text)?),
             Values::Integer(values, mark) => match number::parse(text, *mark)? {
                 Number::Integer(value) => values.append_value(value),
@@ -129,7 +198,7 @@ impl<'a> ColumnBuilder<'a> {
 
     fn push_null(&mut self) {
         match &mut self.values {
-            Values::Text(values) => values.append_null(),
+            Values::Text(values) | Values::Declared(values, _) => values.append_null(),
             Values::Boolean(values) => values.append_null(),
             Values::Integer(values, _) | Values::Timestamp(values, ..) => values.append_null(),
             Values::Float(values, _) => values.append_null(),
@@ -139,7 +208,7 @@ impl<'a> ColumnBuilder<'a> {
 
     pub(super) fn finish(self) -> Result<ArrayRef> {
         Ok(match self.values {
-            Values::Text(mut values) => Arc::new(values.finish()),
+            Values::Text(mut values) | Values::Declared(mut values, _) => Arc::new(values.finish()),
             Values::Boolean(mut values) => Arc::new(values.finish()),
             Values::Integer(mut values, _) => Arc::new(values.finish()),
             Values::Float(mut values, _) => Arc::new(values.finish()),

@@ -25,6 +25,17 @@ pub(super) struct ParsedDate {
     pub(super) has_short_year: bool,
 }
 
+/// The date as Arrow's casts read it.
+pub(super) fn canonical(text: &str, order: DateOrder) -> Option<String> {
+    let parsed = parse(text, order)?;
+    let format = match (parsed.has_time, parsed.has_zone) {
+        (false, _) => "%Y-%m-%d",
+        (true, false) => "%Y-%m-%dT%H:%M:%S%.f",
+        (true, true) => "%Y-%m-%dT%H:%M:%S%.fZ",
+    };
+    Some(parsed.at.format(format).to_string())
+}
+
 pub(super) fn parse(text: &str, order: DateOrder) -> Option<ParsedDate> {
     if !(6..64).contains(&text.len()) {
         return None;

@@ -47,10 +47,12 @@ pub(super) struct Layout {
     /// The file has a space after each delimiter, which is no part of the values.
     pub(super) spaced: bool,
     pub(super) null_padding: bool,
+    pub(super) ignore_errors: bool,
 }
 
 impl Layout {
-    pub(super) fn detect(file: TextFile, options: &Options) -> Result<Self> {
+    /// `None` if the file has no rows, not even a header.
+    pub(super) fn detect(file: TextFile, options: &Options) -> Result<Option<Self>> {
         let mut bytes = Vec::new();
         let read = file.read()?.take(SAMPLE_BYTES).read_to_end(&mut bytes);
         read.map_err(|error| file.error(error))?;
@@ -72,7 +74,10 @@ impl Layout {
             _ => count_titles(&rows),
         };
         let Some(first) = rows.get(titles) else {
-            return Err(file.error("the file has no rows, so it has no columns"));
+            if bytes.len() as u64 == SAMPLE_BYTES {
+                return Err(file.error("the first MiB of the file has no header"));
+            }
+            return Ok(None);
         };
         let start = (sample.len() - rest.len()) as u64 + first.position().map_or(0, |p| p.byte());
         if titles > 0 {
@@ -92,15 +97,16 @@ impl Layout {
         let width = rows[titles..].iter().map(used_width).max().unwrap_or(1);
         let width = width.min(first.len());
         let mut later_cells = first.iter().take(width).skip(1);
-        Ok(Self {
+        Ok(Some(Self {
             names: column_names(header.as_ref(), width, options),
             spaced: width > 1 && later_cells.all(|cell| cell.starts_with(' ')),
             null_padding: options.null_padding,
+            ignore_errors: options.ignore_errors,
             file,
             dialect,
             start,
             header,
-        })
+        }))
     }
 }
 
@@ -224,7 +230,8 @@ fn check_header(
     Ok(())
 }
 
-fn is_value(cell: &str) -> bool {
+/// Whether the cell is a number or a date in some spelling.
+pub(super) fn is_value(cell: &str) -> bool {
     let cell = cell.trim();
     let is_number = |mark| number::parse(cell, mark).is_some();
     let is_date = |order| date::parse(cell, order).is_some();

@@ -15,110 +15,135 @@ mod records;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Field, Schema, SchemaRef};
-use datafusion::catalog::TableProvider;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::plan_err;
 use datafusion::error::Result;
-use encoding_rs::Encoding;
 
 use self::column::{ColumnBuilder, ColumnFormat};
 pub(super) use self::date::DateOrder;
 use self::layout::Layout;
 pub(super) use self::number::DecimalMark;
 use self::records::Records;
-use super::paths::Files;
-use super::streamed::{self, BatchSource, NextBatch};
-use super::text::TextFile;
-use crate::files::FileObserver;
+use super::convert::cast_rows;
+use super::options::Options;
+use super::schema::check_cast;
+use super::skipped::{self, Skipped};
+use super::text::{LocalCopy, NextBatch, TextFile, TextRows};
 
 /// Keeps a batch of very long rows small in memory, and its offsets within 32 bits.
-const BATCH_BYTES: usize = 32 << 20;
+const MAX_BATCH_BYTES: usize = 32 << 20;
+/// The size of the batches in which values are checked against `types`.
+const CHECK_BATCH_ROWS: usize = 1024;
 
-/// The options of `read_csv`. Whatever is unset is inferred.
-#[derive(Debug, Default)]
-pub(super) struct Options {
-    pub(super) encoding: Option<&'static Encoding>,
-    pub(super) delimiter: Option<u8>,
-    pub(super) unquoted: bool,
-    pub(super) skip: Option<usize>,
-    pub(super) header: Option<bool>,
-    pub(super) normalize_names: bool,
-    pub(super) null_padding: bool,
-    pub(super) nulls: Option<Vec<String>>,
-    pub(super) decimal: Option<DecimalMark>,
-    pub(super) date_order: Option<DateOrder>,
-    pub(super) all_text: bool,
-    pub(super) text_columns: Vec<String>,
-}
-
+/// The rows of each file, or `None` for an empty one. A column has one type in all of them.
 pub(super) fn open(
-    files: &Files,
+    source: &str,
+    copies: Vec<LocalCopy>,
     options: &Options,
-    observer: &Arc<dyn FileObserver>,
-) -> Result<Arc<dyn TableProvider>> {
-    let mut layouts: Vec<Layout> = Vec::new();
-    for path in files.paths() {
-        let layout = Layout::detect(TextFile::open(path, options.encoding, observer)?, options)?;
-        if let Some(first) = layouts.first().filter(|first| first.names != layout.names) {
-            return Err(layout.file.error(format_args!(
-                "its columns are {:?}, but those of the first file are {:?}",
-                layout.names, first.names
-            )));
+) -> Result<Vec<Option<Arc<dyn TextRows>>>> {
+    let mut opened: Vec<Option<Arc<dyn TextRows>>> = vec![None; copies.len()];
+    let (mut layouts, mut numbers) = (Vec::new(), Vec::new());
+    for (number, copy) in copies.into_iter().enumerate() {
+        if let Some(layout) = Layout::detect(TextFile::open(copy, options)?, options)? {
+            layouts.push(layout);
+            numbers.push(number);
         }
-        layouts.push(layout);
     }
-    let Some(first) = layouts.first() else {
-        return plan_err!("{files} holds no data files");
-    };
-    if let Some(unknown) = (options.text_columns.iter()).find(|name| !first.names.contains(name)) {
-        return plan_err!("{files} has no column {unknown:?} for text_columns");
+    check_names(source, &layouts, options)?;
+
+    let inferred = inference::infer_columns(&layouts, options)?;
+    let mut skipped = Vec::new();
+    for ((layout, number), (formats, bad_rows)) in layouts.iter().zip(numbers).zip(inferred) {
+        let field = |(name, format): (&String, &ColumnFormat)| {
+            let given = options.types.get(name).cloned();
+            Field::new(name, given.unwrap_or_else(|| format.data_type()), true)
+        };
+        let fields: Vec<_> = layout.names.iter().zip(&formats).map(field).collect();
+        let rows = CsvRows {
+            layout: layout.clone(),
+            formats: formats.into(),
+            schema: Arc::new(Schema::new(fields)),
+        };
+        let left_out = match options.ignore_errors && !options.types.is_empty() {
+            true => rows.count_bad_rows()?,
+            false => bad_rows,
+        };
+        skipped.push((&layout.file, left_out));
+        opened[number] = Some(Arc::new(rows));
     }
-    if let Some(name) = first.names.iter().find(|name| name.contains('.')) {
-        first.file.note(format_args!(
-            "a Lance table cannot have a dot in a column's name, as {name:?} has; to store it, \
-             use {}",
-            first.file.with_option("normalize_names => true")
-        ));
-    }
-    let formats: Arc<[ColumnFormat]> = inference::infer_columns(first, &layouts, options)?.into();
-    let columns = first.names.iter().zip(formats.iter());
-    let fields = columns.map(|(name, format)| Field::new(name, format.data_type(), true));
-    let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-    let sources = layouts.into_iter().map(|layout| CsvFile {
-        layout,
-        formats: Arc::clone(&formats),
-    });
-    streamed::table(schema, sources.collect())
+    skipped::report(&skipped)?;
+    Ok(opened)
 }
 
-struct CsvFile {
+fn check_names(source: &str, layouts: &[Layout], options: &Options) -> Result<()> {
+    if layouts.is_empty() {
+        return plan_err!("{source} has no rows, so it has no columns");
+    }
+    let is_known = |name: &String| layouts.iter().any(|layout| layout.names.contains(name));
+    if let Some(unknown) = options.text_columns.iter().find(|name| !is_known(name)) {
+        return plan_err!("{source} has no column {unknown:?} for text_columns");
+    }
+    for (name, given) in &options.types {
+        check_cast(source, name, &DataType::Utf8, given)?;
+    }
+    for Layout { file, names, .. } in layouts {
+        if let Some(name) = names.iter().find(|name| name.contains('.')) {
+            file.note(format_args!(
+                "a Lance table cannot have a dot in a column's name, as {name:?} has; to store \
+                 it, use {}",
+                file.with_option("normalize_names => true")
+            ));
+            break;
+        }
+    }
+    Ok(())
+}
+
+#[derive(Clone)]
+struct CsvRows {
     layout: Layout,
     formats: Arc<[ColumnFormat]>,
+    schema: SchemaRef,
 }
 
-impl BatchSource for CsvFile {
-    fn start(&self, schema: SchemaRef, batch_size: usize) -> Result<NextBatch> {
+impl CsvRows {
+    /// Reads the file as a scan does, which also finds the values that do not fit `types`.
+    fn count_bad_rows(&self) -> Result<Skipped> {
         let mut records = Records::open(&self.layout)?;
-        let formats = Arc::clone(&self.formats);
-        Ok(Box::new(move || {
-            let mut columns: Vec<_> = formats.iter().map(ColumnBuilder::new).collect();
-            let (mut rows, mut bytes) = (0, 0);
-            while rows < batch_size && bytes < BATCH_BYTES && records.advance()? {
-                for (column, cell) in columns.iter_mut().zip(records.cells()) {
-                    if column.push(cell).is_none() {
-                        let cause = format!("{cell:?} does not fit its column: the file changed");
-                        return Err(records.error(cause));
-                    }
-                    bytes += cell.len();
+        while self.next_batch(&mut records, CHECK_BATCH_ROWS)?.is_some() {}
+        Ok(records.skipped)
+    }
+
+    fn next_batch(&self, records: &mut Records, batch_size: usize) -> Result<Option<RecordBatch>> {
+        let mut columns: Vec<_> = self.formats.iter().map(ColumnBuilder::new).collect();
+        let (mut spans, mut bytes) = (Vec::new(), 0);
+        while spans.len() < batch_size && bytes < MAX_BATCH_BYTES && records.advance()? {
+            for (column, cell) in columns.iter_mut().zip(records.cells()) {
+                if column.push(cell).is_none() {
+                    let cause = format!("{cell:?} does not fit its column: the file changed");
+                    return Err(records.error(cause));
                 }
-                rows += 1;
+                bytes += cell.len();
             }
-            if rows == 0 {
-                return Ok(None);
-            }
-            let arrays = columns.into_iter().map(ColumnBuilder::finish);
-            let arrays = arrays.collect::<Result<_>>()?;
-            Ok(Some(RecordBatch::try_new(Arc::clone(&schema), arrays)?))
-        }))
+            spans.push(records.span());
+        }
+        if spans.is_empty() {
+            return Ok(None);
+        }
+        let arrays = columns.into_iter().map(ColumnBuilder::finish);
+        let arrays = arrays.collect::<Result<Vec<_>>>()?;
+        let mut reject = |row: usize, cause: String| records.reject(spans[row], cause, "");
+        cast_rows(&arrays, &self.schema, &mut reject).map(Some)
+    }
+}
+
+impl TextRows for CsvRows {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn start(&self, batch_size: usize) -> Result<NextBatch> {
+        let (rows, mut records) = (self.clone(), Records::open(&self.layout)?);
+        Ok(Box::new(move || rows.next_batch(&mut records, batch_size)))
     }
 }

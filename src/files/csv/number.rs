@@ -49,6 +49,22 @@ pub(super) fn parse(text: &str, mark: DecimalMark) -> Option<Number> {
     }
 }
 
+/// The number as Arrow's casts read it, with all its digits.
+pub(super) fn canonical(text: &str, mark: DecimalMark) -> Option<String> {
+    Some(match parse(text, mark)? {
+        Number::Integer(value) => value.to_string(),
+        // An exponent, NaN or infinity.
+        Number::Float(value) if text.contains(char::is_alphabetic) => value.to_string(),
+        Number::Float(value) => {
+            let (decimal, _) = mark.characters();
+            let sign = if value.is_sign_negative() { "-" } else { "" };
+            let digits = text.chars().filter(|c| c.is_ascii_digit() || *c == decimal);
+            let digits = digits.map(|c| if c == decimal { '.' } else { c });
+            sign.chars().chain(digits).collect()
+        }
+    })
+}
+
 fn parse_signed(text: &str, mark: DecimalMark) -> Option<Number> {
     let unsigned = text.strip_prefix(['-', '\u{2212}', '+']).unwrap_or(text);
     let is_negative = unsigned.len() < text.len() && !text.starts_with('+');

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::io::{self, Read};
 
-use csv::StringRecord;
+use csv::{ByteRecord, StringRecord};
 use datafusion::error::{DataFusionError, Result};
 
 use super::layout::{Layout, used_width};
+use crate::files::skipped::Skipped;
 
 /// A sentinel line after the text. `csv` 1 accepts a quote that is never closed, and the sentinel
 /// then ends up inside the last value.
@@ -16,6 +17,16 @@ pub(super) struct Records {
     layout: Layout,
     reader: csv::Reader<Box<dyn Read>>,
     row: StringRecord,
+    /// The previous row's buffer, to read the next one into.
+    spare: Option<ByteRecord>,
+    pub(super) skipped: Skipped,
+}
+
+/// The place of a row in its file.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Span {
+    offset: u64,
+    lines: u64,
 }
 
 impl Records {
@@ -28,6 +39,8 @@ impl Records {
             reader: layout.dialect.reader(text as _),
             layout: layout.clone(),
             row: StringRecord::new(),
+            spare: None,
+            skipped: Skipped::default(),
         };
         if layout.header.is_some() {
             records.read_row()?;
@@ -45,19 +58,21 @@ impl Records {
                 continue;
             }
             let cells = self.row.len();
-            let option = if used > width {
-                "quote the values that hold the delimiter, or set read_csv's delimiter or skip"
+            let advice = if used > width {
+                "; quote the values that hold the delimiter, or set read_csv's delimiter, skip or \
+                 ignore_errors"
                     .to_owned()
             } else if cells < width && !self.layout.null_padding {
                 let padded = self.layout.file.with_option("null_padding => true");
-                format!("if the missing ones are NULL, use {padded}")
+                format!("; if the missing ones are NULL, use {padded}")
             } else {
                 return Ok(true);
             };
-            return Err(self.error(format_args!(
-                "the row has {cells} of the table's {width} columns, split at {:?}; {option}",
+            let cause = format!(
+                "the row has {cells} of the table's {width} columns, split at {:?}",
                 char::from(self.layout.dialect.delimiter)
-            )));
+            );
+            self.reject(self.span(), cause, &advice)?;
         }
         Ok(false)
     }
@@ -80,20 +95,56 @@ impl Records {
         self.layout.file.error_at(self.offset(), cause)
     }
 
-    fn read_row(&mut self) -> Result<bool> {
-        let found = self.reader.read_record(&mut self.row);
-        let found = found.map_err(|error| match error.kind() {
-            csv::ErrorKind::Utf8 { .. } => self.error("the text is not in the given encoding"),
-            _ => self.layout.file.error(error),
-        })?;
-        match self.row.as_slice().strip_suffix(END) {
-            None => Ok(found),
-            Some("") => Ok(false),
-            Some(_) => Err(self.error(format_args!(
-                "a quote is never closed; if quotes are ordinary characters here, use {}",
-                self.layout.file.with_option("quoted => false")
-            ))),
+    /// Where the current row is. A quoted value may span lines.
+    pub(super) fn span(&self) -> Span {
+        // Only the report of `ignore_errors` counts lines.
+        let breaks = match self.layout.ignore_errors {
+            true => self.row.as_slice().matches('\n').count(),
+            false => 0,
+        };
+        Span {
+            offset: self.offset(),
+            lines: 1 + breaks as u64,
         }
+    }
+
+    /// Fails for a bad row, or with `ignore_errors` counts it.
+    pub(super) fn reject(&mut self, row: Span, cause: String, advice: &str) -> Result<()> {
+        if !self.layout.ignore_errors {
+            return Err((self.layout.file).error_at(row.offset, cause + advice));
+        }
+        self.skipped.add(row.offset, row.lines, cause);
+        Ok(())
+    }
+
+    /// A row that is not valid text comes back empty, if it is to be left out.
+    fn read_row(&mut self) -> Result<bool> {
+        let mut bytes = self.spare.take().unwrap_or_default();
+        let found = self.reader.read_byte_record(&mut bytes);
+        let found = found.map_err(|error| self.layout.file.error(error))?;
+        let offset = self.layout.start + bytes.position().map_or(0, |position| position.byte());
+        match bytes.as_slice().strip_suffix(END.as_bytes()) {
+            None => {}
+            Some([]) => return Ok(false),
+            Some(_) => {
+                let cause = format!(
+                    "a quote is never closed; if quotes are ordinary characters here, use {}",
+                    self.layout.file.with_option("quoted => false")
+                );
+                return Err(self.layout.file.error_at(offset, cause));
+            }
+        }
+        match StringRecord::from_byte_record(bytes) {
+            Ok(row) => self.spare = Some(std::mem::replace(&mut self.row, row).into_byte_record()),
+            Err(invalid) => {
+                self.row.clear();
+                let bytes = invalid.into_byte_record();
+                let lines = bytes.as_slice().split(|byte| *byte == b'\n').count() as u64;
+                let cause = "the text is not in the file's encoding".to_owned();
+                self.reject(Span { offset, lines }, cause, "")?;
+            }
+        }
+        Ok(found)
     }
 }
 

@@ -259,8 +259,11 @@ fn a_pattern_reads_several_files_as_one_table() {
         folder.print("csv", "SELECT * FROM '*.csv'"),
         "a,b\n1.0,x\n2.5,y\n"
     );
-    folder.write("3.csv", "b,a\nz,3\n");
-    folder.assert_fails("SELECT * FROM '*.csv'", &["3.csv", "columns"]);
+    folder.write("3.csv", "b,c,a\nz,true,3\n");
+    assert_eq!(
+        folder.print("csv", "SELECT * FROM '*.csv'"),
+        "a,b,c\n1.0,x,\n2.5,y,\n3.0,z,true\n"
+    );
 }
 
 #[test]
