@@ -4,6 +4,8 @@
 
 #[cfg(feature = "ballista")]
 mod codec;
+#[cfg(feature = "files")]
+mod files;
 mod group;
 #[cfg(feature = "s3")]
 mod s3_server;
