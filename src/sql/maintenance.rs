@@ -10,9 +10,12 @@ use datafusion::execution::SessionState;
 use datafusion::prelude::SQLOptions;
 
 use super::parse::Action;
-use super::{alter, indexes, require_ddl, require_dml, versions};
+use super::versions::dataset_at;
+use super::{alter, expressions, require_ddl, require_dml};
 use crate::catalog;
-use crate::maintenance::{check, vacuum};
+use crate::maintenance::indexes::{self, IndexDefinition};
+use crate::maintenance::{check, vacuum, versions};
+use crate::options::LanceOptions;
 use crate::provider::LanceTableProvider;
 use crate::table::TableVersion;
 
@@ -82,20 +85,36 @@ pub(super) async fn run(
             if_not_exists,
             version,
         } => {
-            versions::create_tag(state, &table, &name, version.as_ref(), if_not_exists).await?;
+            let tagged = match version {
+                Some(clause) => dataset_at(state, &table, &clause).await?,
+                None => Arc::clone(dataset),
+            };
+            versions::create_tag(&tagged, &name, if_not_exists).await?;
         }
         Action::DropTag { name, if_exists } => {
             versions::drop_tag(dataset, &name, if_exists).await?
         }
-        Action::CreateIndex(index) => indexes::create(state, dataset, index).await?,
+        Action::CreateIndex(index) => {
+            let column = index.column.into_iter();
+            let index = IndexDefinition {
+                name: index.name,
+                or_replace: index.or_replace,
+                if_not_exists: index.if_not_exists,
+                column: column.map(|part| expressions::name(state, part)).collect(),
+                kind: index.kind,
+                options: index.options,
+            };
+            indexes::create(dataset, index).await?
+        }
         Action::DropIndex { name, if_exists } => indexes::drop(dataset, &name, if_exists).await?,
         Action::OptimizeIndexes(name, options) => indexes::optimize(dataset, name, options).await?,
         Action::Restore(version) => {
-            versions::restore(state, &table, &version).await?;
+            let old = dataset_at(state, &table, &version).await?;
+            versions::restore(dataset, &old, &LanceOptions::of(state.config_options())).await?;
             register_again(state, name, table).await?;
         }
         Action::AlterColumns(changes) => {
-            alter::run(state, &table, changes).await?;
+            alter::run(state, table.table(), changes).await?;
             register_again(state, name, table).await?;
         }
     }

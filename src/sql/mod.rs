@@ -5,7 +5,6 @@ mod alter;
 mod clauses;
 mod expressions;
 mod functions;
-mod indexes;
 mod limits;
 mod maintenance;
 mod parse;

@@ -1,4 +1,4 @@
-//! Version clauses, tags and `RESTORE`.
+//! Finds the version that a clause such as `VERSION AS OF` means.
 
 use std::sync::Arc;
 
@@ -8,15 +8,12 @@ use datafusion::common::{ScalarValue, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::sql::sqlparser::ast;
-use futures::future::BoxFuture;
 use lance::Dataset;
-use lance::dataset::transaction::Operation;
 
 use super::expressions;
-use crate::error::{At, without_credentials};
-use crate::transaction;
-use crate::transaction::{Change, StagedFiles, Target};
-use crate::{Error, LanceOptions, LanceTableProvider, TableVersion};
+use crate::error::without_credentials;
+use crate::maintenance::versions;
+use crate::{Error, LanceTableProvider, TableVersion};
 
 /// The version of `dataset` that `clause` means.
 async fn find(
@@ -44,7 +41,9 @@ async fn find(
                     "TIMESTAMP AS OF takes a time such as '2026-01-31 12:00:00', not {value}"
                 )
             })?;
-            latest_at(dataset, time).await.map(TableVersion::Number)
+            versions::latest_at(dataset, time)
+                .await
+                .map(TableVersion::Number)
         }
         other => plan_err!("{other} is not supported; use VERSION AS OF or TIMESTAMP AS OF"),
     }
@@ -79,32 +78,6 @@ fn instant(state: &SessionState, value: ScalarValue) -> Option<DateTime<Utc>> {
     }
 }
 
-/// The version that was the latest at `time`.
-async fn latest_at(dataset: &Dataset, time: DateTime<Utc>) -> Result<u64> {
-    let table = without_credentials(dataset.uri());
-    let versions = dataset.versions().await.at(dataset.uri())?;
-    let Some(at) = versions
-        .iter()
-        .rposition(|version| version.timestamp <= time)
-    else {
-        let oldest = versions
-            .first()
-            .map(|version| version.timestamp)
-            .unwrap_or_default();
-        return plan_err!("{table} has no version as of {time}; its oldest is from {oldest}");
-    };
-    // After a tagged version that VACUUM kept, the one that was the latest then may be gone.
-    let found = &versions[at];
-    match versions.get(at + 1) {
-        Some(next) if next.version != found.version + 1 && found.timestamp != time => plan_err!(
-            "{table} has no version as of {time}: those between {} and {} were removed",
-            found.version,
-            next.version
-        ),
-        _ => Ok(found.version),
-    }
-}
-
 /// `table`, pinned to the version that `clause` means, with the columns it had then.
 pub(super) async fn checkout(
     state: &SessionState,
@@ -131,7 +104,7 @@ pub(super) async fn checkout(
     })
 }
 
-async fn dataset_at(
+pub(super) async fn dataset_at(
     state: &SessionState,
     table: &LanceTableProvider,
     clause: &ast::TableVersion,
@@ -140,67 +113,4 @@ async fn dataset_at(
         .await?
         .dataset()
         .await
-}
-
-pub(super) async fn create_tag(
-    state: &SessionState,
-    table: &LanceTableProvider,
-    name: &str,
-    clause: Option<&ast::TableVersion>,
-    if_not_exists: bool,
-) -> Result<()> {
-    let dataset = match clause {
-        Some(clause) => dataset_at(state, table, clause).await?,
-        None => table.dataset().await?,
-    };
-    match dataset.tags().create(name, dataset.version_id()).await {
-        Err(lance::Error::RefConflict { .. }) if if_not_exists => Ok(()),
-        Err(lance::Error::RefConflict { .. }) => plan_err!("tag '{name}' already exists"),
-        created => created.at(dataset.uri()),
-    }
-}
-
-pub(super) async fn drop_tag(dataset: &Dataset, name: &str, if_exists: bool) -> Result<()> {
-    match dataset.tags().delete(name).await {
-        Err(lance::Error::RefNotFound { .. }) if if_exists => Ok(()),
-        Err(lance::Error::RefNotFound { .. }) => plan_err!("tag '{name}' does not exist"),
-        deleted => deleted.at(dataset.uri()),
-    }
-}
-
-/// Adds a version with the rows, columns and indexes of an old one.
-pub(super) async fn restore(
-    state: &SessionState,
-    table: &LanceTableProvider,
-    clause: &ast::TableVersion,
-) -> Result<()> {
-    let old = dataset_at(state, table, clause).await?;
-    if old.manifest().branch != table.table().opened().manifest().branch {
-        return plan_err!("{clause} is on another branch");
-    }
-    let target = Target::for_change(
-        Arc::clone(table.table().opened()),
-        &LanceOptions::of(state.config_options()),
-        false,
-    )
-    .await?;
-    transaction::commit(
-        &target,
-        &mut Restore(old.version_id()),
-        StagedFiles::new(&target),
-    )
-    .await
-    .map(|_| ())
-}
-
-struct Restore(u64);
-
-impl Change for Restore {
-    fn operation<'a>(
-        &'a mut self,
-        _: Option<&'a Arc<Dataset>>,
-        _: &'a StagedFiles,
-    ) -> BoxFuture<'a, Result<Option<Operation>>> {
-        Box::pin(async move { Ok(Some(Operation::Restore { version: self.0 })) })
-    }
 }

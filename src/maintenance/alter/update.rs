@@ -3,14 +3,10 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef};
-use datafusion::common::{
-    Column, DFSchema, ScalarValue, internal_datafusion_err, plan_datafusion_err, plan_err,
-};
+use arrow::datatypes::{DataType, Field};
+use datafusion::common::{Column, DFSchema, ScalarValue, plan_datafusion_err, plan_err};
 use datafusion::error::Result;
-use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
-use datafusion::sql::sqlparser::ast::{self, ColumnDef, ColumnOption, Ident};
 use lance::Dataset;
 use lance::datatypes::{Field as LanceField, Schema};
 use lance::index::DatasetIndexExt;
@@ -19,15 +15,10 @@ use lance_table::format::Fragment;
 
 use super::fill::NewColumn;
 use crate::error::At;
-use crate::sql::expressions;
-use crate::sql::parse::ColumnChange;
-use crate::table::check_column_count;
-use crate::table::{Table, storable_field};
+use crate::table::{Table, check_column_count, storable_field};
 
-pub(super) struct SchemaUpdate<'a> {
-    state: &'a SessionState,
-    dataset: &'a Dataset,
-    /// The columns before the statement, which is what its expressions see.
+pub(crate) struct SchemaUpdate<'a> {
+    pub(super) dataset: &'a Arc<Dataset>,
     before: DFSchema,
     columns: Vec<PendingColumn>,
 }
@@ -48,7 +39,7 @@ impl PendingColumn {
 }
 
 impl<'a> SchemaUpdate<'a> {
-    pub(super) fn of(state: &'a SessionState, table: &'a Table) -> Result<Self> {
+    pub(crate) fn of(table: &'a Table) -> Result<Self> {
         let dataset = table.opened();
         let columns = dataset
             .schema()
@@ -58,7 +49,6 @@ impl<'a> SchemaUpdate<'a> {
             .map(PendingColumn::Kept)
             .collect();
         Ok(Self {
-            state,
             dataset,
             before: DFSchema::try_from(Arc::clone(table.schema()))?,
             columns,
@@ -72,80 +62,59 @@ impl<'a> SchemaUpdate<'a> {
             .lance_file_format()
     }
 
-    fn position(&self, column: &Ident) -> Option<usize> {
-        let name = expressions::name(self.state, column.clone());
-        self.columns.iter().position(|column| column.name() == name)
+    /// The columns before the statement, which is what its expressions see.
+    pub(crate) fn before(&self) -> &DFSchema {
+        &self.before
+    }
+
+    pub(crate) fn has_column(&self, name: &str) -> bool {
+        self.columns.iter().any(|column| column.name() == name)
     }
 
     /// The position and field of a column that the table had before the statement.
-    fn kept(&self, column: &Ident) -> Result<(usize, LanceField)> {
-        let at = self.position(column);
-        let at =
-            at.ok_or_else(|| plan_datafusion_err!("the table has no column '{}'", column.value))?;
+    fn kept(&self, name: &str) -> Result<(usize, LanceField)> {
+        let at = self.columns.iter().position(|column| column.name() == name);
+        let at = at.ok_or_else(|| plan_datafusion_err!("the table has no column '{name}'"))?;
         match &self.columns[at] {
             PendingColumn::Kept(field) => Ok((at, field.clone())),
-            PendingColumn::New(_) => plan_err!(
-                "column '{}' is changed twice; use two statements",
-                column.value
-            ),
+            PendingColumn::New(_) => {
+                plan_err!("column '{name}' is changed twice; use two statements")
+            }
         }
     }
 
-    fn unused(&self, column: &Ident) -> Result<String> {
-        match self.position(column) {
-            Some(at) => plan_err!("column '{}' already exists", self.columns[at].name()),
-            None => Ok(expressions::name(self.state, column.clone())),
-        }
-    }
-
-    pub(super) async fn apply(&mut self, change: ColumnChange) -> Result<()> {
-        match change {
-            ColumnChange::Add {
-                column,
-                if_not_exists: true,
-            } if self.position(&column.name).is_some() => {}
-            ColumnChange::Add { column, .. } => self.add(column).await?,
-            ColumnChange::Drop {
-                column,
-                if_exists: true,
-            } if self.position(&column).is_none() => {}
-            ColumnChange::Drop { column, .. } => {
-                let (at, field) = self.kept(&column)?;
-                refuse_if_key(&field, "dropped")?;
-                self.columns.remove(at);
-            }
-            ColumnChange::Rename { column, to } => {
-                let (at, mut field) = self.kept(&column)?;
-                field.name = self.unused(&to)?;
-                // Only the name is in question.
-                storable_field(
-                    &Field::new(&field.name, DataType::Int32, true),
-                    self.file_version(),
-                )?;
-                self.columns[at] = PendingColumn::Kept(field);
-            }
-            ColumnChange::SetNullable { column, nullable } => {
-                let (at, mut field) = self.kept(&column)?;
-                if nullable {
-                    refuse_if_key(&field, "made nullable")?;
-                }
-                field.nullable = nullable;
-                self.columns[at] = PendingColumn::Kept(field);
-            }
-            ColumnChange::Retype { column, to, using } => {
-                self.retype(column, to, using.map(|using| *using)).await?
-            }
+    fn check_unused(&self, name: &str) -> Result<()> {
+        if self.has_column(name) {
+            return plan_err!("column '{name}' already exists");
         }
         Ok(())
     }
 
-    async fn field_of(&self, column: ColumnDef) -> Result<FieldRef> {
-        let schema = expressions::schema(self.state, vec![column]).await?;
-        schema
-            .fields()
-            .first()
-            .cloned()
-            .ok_or_else(|| internal_datafusion_err!("a column has no field"))
+    pub(crate) fn drop_column(&mut self, name: &str) -> Result<()> {
+        let (at, field) = self.kept(name)?;
+        refuse_if_key(&field, "dropped")?;
+        self.columns.remove(at);
+        Ok(())
+    }
+
+    pub(crate) fn rename(&mut self, name: &str, to: String) -> Result<()> {
+        let (at, mut field) = self.kept(name)?;
+        self.check_unused(&to)?;
+        // Checks that the name can be stored. The type does not matter.
+        storable_field(&Field::new(&to, DataType::Int32, true), self.file_version())?;
+        field.name = to;
+        self.columns[at] = PendingColumn::Kept(field);
+        Ok(())
+    }
+
+    pub(crate) fn set_nullable(&mut self, name: &str, nullable: bool) -> Result<()> {
+        let (at, mut field) = self.kept(name)?;
+        if nullable {
+            refuse_if_key(&field, "made nullable")?;
+        }
+        field.nullable = nullable;
+        self.columns[at] = PendingColumn::Kept(field);
+        Ok(())
     }
 
     fn new_column(&self, field: &Field, value: Expr) -> Result<PendingColumn> {
@@ -156,53 +125,28 @@ impl<'a> SchemaUpdate<'a> {
         }))
     }
 
-    async fn add(&mut self, mut column: ColumnDef) -> Result<()> {
-        self.unused(&column.name)?;
+    /// Adds a column whose existing rows get `value`, or NULL.
+    pub(crate) fn add(&mut self, field: &Field, value: Option<Expr>) -> Result<()> {
+        self.check_unused(field.name())?;
         check_column_count(self.columns.len() + 1)?;
-        let mut value = None;
-        for given in &column.options {
-            match &given.option {
-                ColumnOption::Null | ColumnOption::NotNull => {}
-                ColumnOption::Default(expr) => {
-                    value = Some(expressions::plan(self.state, expr.clone(), &self.before)?)
-                }
-                other => {
-                    return plan_err!("column {}: ADD COLUMN does not take {other}", column.name);
-                }
-            }
-        }
-        column
-            .options
-            .retain(|given| given.option == ColumnOption::NotNull);
-        let field = self.field_of(column).await?;
         let value = match value {
             Some(value) => value,
             None => lit(ScalarValue::try_new_null(field.data_type())?),
         };
-        self.columns.push(self.new_column(&field, value)?);
+        self.columns.push(self.new_column(field, value)?);
         Ok(())
     }
 
-    async fn retype(
-        &mut self,
-        name: Ident,
-        data_type: ast::DataType,
-        using: Option<ast::Expr>,
-    ) -> Result<()> {
-        let (at, old) = self.kept(&name)?;
-        let field = self
-            .field_of(ColumnDef {
-                name,
-                data_type,
-                options: Vec::new(),
-            })
-            .await?;
+    /// Gives the column that `field` names its type, by a cast of `using` or of the old values.
+    pub(crate) async fn retype(&mut self, field: &Field, using: Option<Expr>) -> Result<()> {
+        let (at, old) = self.kept(field.name())?;
         let mut metadata = Field::from(&old).metadata().clone();
         metadata.retain(|key, _| {
             !key.starts_with("ARROW:extension") && !key.starts_with("lance-encoding")
         });
         metadata.extend(field.metadata().clone());
-        let field = Field::clone(&field)
+        let field = field
+            .clone()
             .with_nullable(old.nullable)
             .with_metadata(metadata);
         if using.is_none()
@@ -221,7 +165,7 @@ impl<'a> SchemaUpdate<'a> {
             );
         }
         let value = match using {
-            Some(using) => expressions::plan(self.state, using, &self.before)?,
+            Some(using) => using,
             None => Expr::Column(Column::from_name(&self.original(&old).name)),
         };
         self.columns[at] = self.new_column(&field, value)?;

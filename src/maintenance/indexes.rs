@@ -5,7 +5,6 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, RecordBatch, StringArray, UInt64Array};
 use datafusion::common::{plan_datafusion_err, plan_err};
 use datafusion::error::Result;
-use datafusion::execution::SessionState;
 use lance::Dataset;
 use lance::index::{DatasetIndexExt, DatasetIndexInternalExt};
 use lance_core::datatypes::format_field_path;
@@ -14,31 +13,32 @@ use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::optimize::OptimizeOptions;
 use lance_table::format::IndexMetadata;
 
-use super::expressions;
-use super::parse::CreateIndex;
+use super::index_kinds;
 use crate::error::At;
-use crate::maintenance::index_kinds;
 use crate::options::StatementOptions;
 use crate::transaction;
 
 /// Whether the dataset has an index of that name. Lance's own bookkeeping does not count.
-pub(super) async fn exists(dataset: &Dataset, name: &str) -> Result<bool> {
+pub(crate) async fn exists(dataset: &Dataset, name: &str) -> Result<bool> {
     let found = dataset.load_indices_by_name(name).await.at(dataset.uri())?;
     Ok(found
         .iter()
         .any(|index| !lance_index::is_system_index(index)))
 }
 
-pub(super) async fn create(
-    state: &SessionState,
-    dataset: &Dataset,
-    index: CreateIndex,
-) -> Result<()> {
-    let path: Vec<String> = index
-        .column
-        .into_iter()
-        .map(|part| expressions::name(state, part))
-        .collect();
+/// What `CREATE INDEX` asks for.
+pub(crate) struct IndexDefinition {
+    pub(crate) name: Option<String>,
+    pub(crate) or_replace: bool,
+    pub(crate) if_not_exists: bool,
+    /// A column, then the fields inside it.
+    pub(crate) column: Vec<String>,
+    pub(crate) kind: Option<String>,
+    pub(crate) options: StatementOptions,
+}
+
+pub(crate) async fn create(dataset: &Dataset, index: IndexDefinition) -> Result<()> {
+    let path = index.column;
     let column = format_field_path(&path.iter().map(String::as_str).collect::<Vec<_>>());
     if dataset.schema().field(&column).is_none() {
         return plan_err!("the table has no column '{}'", path.join("."));
@@ -75,7 +75,7 @@ pub(super) async fn create(
     Ok(())
 }
 
-pub(super) async fn drop(dataset: &Dataset, name: &str, if_exists: bool) -> Result<()> {
+pub(crate) async fn drop(dataset: &Dataset, name: &str, if_exists: bool) -> Result<()> {
     match exists(dataset, name).await? {
         true => transaction::durable(dataset)
             .await?
@@ -88,7 +88,7 @@ pub(super) async fn drop(dataset: &Dataset, name: &str, if_exists: bool) -> Resu
 }
 
 /// Adds the rows that were written since to one index, or to all.
-pub(super) async fn optimize(
+pub(crate) async fn optimize(
     dataset: &Dataset,
     name: Option<String>,
     mut options: StatementOptions,
@@ -157,7 +157,7 @@ async fn rebuild(dataset: &mut Dataset, index: IndexMetadata, column: &str) -> l
     Ok(())
 }
 
-pub(super) async fn show(dataset: &Dataset) -> Result<RecordBatch> {
+pub(crate) async fn show(dataset: &Dataset) -> Result<RecordBatch> {
     let uri = dataset.uri();
     let mut indexes = dataset.describe_indices(None).await.at(uri)?;
     indexes.retain(|index| !index.metadata().iter().any(lance_index::is_system_index));

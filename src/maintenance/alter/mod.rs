@@ -1,6 +1,6 @@
-//! `ALTER TABLE`: adds, drops, renames and retypes columns, all in one version.
+//! Adds, drops, renames and retypes columns, all in one version.
 //!
-//! The changes are applied to a [`SchemaUpdate`] of the columns. Those that need values get them in one
+//! The changes are applied to a [`SchemaUpdate`]. Columns that need values get them in one
 //! new file per fragment, computed by DataFusion, so that a cast means what it means in a query.
 //! The layout and the key are in the metadata of their fields, and follow them.
 
@@ -16,48 +16,29 @@ use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
 use datafusion::prelude::DataFrame;
-use datafusion::sql::sqlparser::ast::ColumnOption;
 use futures::future::BoxFuture;
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
 use lance::datatypes::Schema;
 use lance_table::format::Fragment;
 
-use super::parse::ColumnChange;
+use crate::error::Error;
+use crate::options::LanceOptions;
+use crate::scan::ScanSource;
+use crate::stats;
+use crate::table::TableVersion;
 use crate::transaction::{self, Change, StagedFiles, Target};
-use crate::{Error, LanceOptions, LanceTableProvider, TableVersion, stats};
-use update::SchemaUpdate;
+pub(crate) use update::SchemaUpdate;
 
-/// Whether the change stores values that the statement gives.
-pub(super) fn writes_values(change: &ColumnChange) -> bool {
-    match change {
-        ColumnChange::Add { column, .. } => column
-            .options
-            .iter()
-            .any(|given| matches!(given.option, ColumnOption::Default(_))),
-        ColumnChange::Retype { .. } => true,
-        _ => false,
-    }
-}
-
-/// `table` must have been opened at its latest version.
-pub(super) async fn run(
-    state: &SessionState,
-    table: &LanceTableProvider,
-    changes: Vec<ColumnChange>,
-) -> Result<()> {
-    let dataset = table.table().opened();
-    let mut update = SchemaUpdate::of(state, table.table())?;
-    for change in changes {
-        update.apply(change).await?;
-    }
+pub(crate) async fn commit(state: &SessionState, mut update: SchemaUpdate<'_>) -> Result<()> {
+    let dataset = update.dataset;
     update.keep_a_file()?;
     if !update.is_changed() {
         return Ok(());
     }
     let tightened = update.made_required();
     for column in &tightened {
-        refuse_nulls(state, table, column).await?;
+        refuse_nulls(state, dataset, column).await?;
     }
 
     let computes = update.needs_values();
@@ -96,14 +77,8 @@ pub(super) async fn run(
     Ok(())
 }
 
-async fn refuse_nulls(
-    state: &SessionState,
-    table: &LanceTableProvider,
-    column: &str,
-) -> Result<()> {
-    let dataset = table.table().opened();
-    // Not `table` itself, which may be limited to some fragments.
-    let whole = LanceTableProvider::try_new(Arc::clone(dataset))?;
+async fn refuse_nulls(state: &SessionState, dataset: &Arc<Dataset>, column: &str) -> Result<()> {
+    let whole = ScanSource::new(Arc::clone(dataset));
     let whole = whole
         .at_version(TableVersion::Number(dataset.version_id()))
         .await?;
