@@ -82,7 +82,7 @@ fn definition_of(command: &CreateExternalTable) -> Result<TableDefinition> {
     }
     let mut definition = TableDefinition::new(Arc::clone(command.schema.inner()));
     definition.options = command.options.clone();
-    definition.partitioned_by = command.table_partition_cols.clone();
+    definition.partition_by(&command.table_partition_cols)?;
     for constraint in command.constraints.iter() {
         let Constraint::PrimaryKey(columns) = constraint else {
             return plan_err!("a Lance table cannot have a UNIQUE constraint");

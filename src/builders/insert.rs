@@ -21,7 +21,7 @@ use super::transaction::Transaction;
 use crate::options::{LanceOptions, TableOptions};
 use crate::physical_plan::{plan_nodes, scanned_version};
 use crate::table::stores::Location;
-use crate::table::{Layout, TableDefinition, primary_key, stores};
+use crate::table::{Layout, PartitionTerm, TableDefinition, primary_key, stores};
 use crate::transaction::{
     Insertion, ReadVersion, Request, StagedFiles, Target, check_same_table, commit,
 };
@@ -275,19 +275,15 @@ fn inherit(
     };
     let layout = Layout::of(&old)?;
     if !options.write.contains_key("partitioned_by") {
-        definition.partitioned_by = layout
-            .partitions
-            .iter()
-            .filter_map(|column| kept(*column))
-            .collect();
-        definition
-            .partitioned_by
-            .extend(layout.bucket.and_then(|(column, count)| {
-                Some(format!(
-                    "bucket({count}, \"{}\")",
-                    kept(column)?.replace('"', "\"\"")
-                ))
-            }));
+        let plain = layout.partitions.iter().map(|column| (*column, None));
+        let bucket = layout
+            .bucket
+            .map(|(column, count)| (column, Some(count.into())));
+        let terms = plain.chain(bucket).filter_map(|(column, buckets)| {
+            let column = kept(column)?;
+            Some(PartitionTerm { column, buckets })
+        });
+        definition.partitioned_by = terms.collect();
     }
     if !options.write.contains_key("order_by") {
         let named = |(column, sort): &(usize, SortOptions)| Some((kept(*column)?, *sort));

@@ -21,7 +21,7 @@ use super::table::{DeferredTable, OpenTables, TableMessage};
 use super::{damaged, frame, kind, source, unframe};
 use crate::dml::WriteTarget;
 use crate::search::SearchTable;
-use crate::table::TableDefinition;
+use crate::table::{PartitionTerm, TableDefinition};
 use crate::transaction::portable_uri;
 use crate::{LanceTableProvider, WriteMode};
 
@@ -157,7 +157,7 @@ struct TargetMessage {
     uri: String,
     mode: String,
     primary_key: Vec<String>,
-    partitioned_by: Vec<String>,
+    partitioned_by: Vec<PartitionTerm>,
     /// A column, whether it descends, and whether its NULLs come first.
     order: Vec<(String, bool, bool)>,
     options: HashMap<String, String>,

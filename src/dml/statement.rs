@@ -7,6 +7,7 @@ use datafusion::common::{Result, not_impl_err, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{LogicalPlan, LogicalPlanBuilder};
 use datafusion::sql::parser::Statement as DataFusionStatement;
+use datafusion::sql::planner::IdentNormalizer;
 use datafusion::sql::sqlparser::ast::{
     Assignment, AssignmentTarget, Delete, FromTable, Ident, ObjectName, Statement, TableFactor,
     Update,
@@ -106,10 +107,7 @@ pub(super) fn column_names(
     names: Vec<&ObjectName>,
 ) -> Result<Vec<String>> {
     let folds_case = state.config_options().sql_parser.enable_ident_normalization;
-    let folded = |ident: &Ident| match ident.quote_style {
-        None if folds_case => ident.value.to_ascii_lowercase(),
-        _ => ident.value.clone(),
-    };
+    let folded = |ident: &Ident| IdentNormalizer::new(folds_case).normalize(ident.clone());
     let parts = |name: &ObjectName| {
         Vec::from_iter(name.0.iter().filter_map(|part| part.as_ident().map(folded)))
     };

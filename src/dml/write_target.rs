@@ -165,7 +165,7 @@ fn plan_copy(mut copy: CopyTo) -> Result<LogicalPlan> {
         }
     };
     let mut definition = TableDefinition::new(Arc::clone(copy.input.schema().inner()));
-    definition.partitioned_by = copy.partition_by;
+    definition.partition_by(&copy.partition_by)?;
     definition.options = copy.options;
     let target = WriteTarget {
         uri: copy.output_url,

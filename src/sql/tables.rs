@@ -25,7 +25,7 @@ use super::parse::{CreateTable, Partition};
 use super::{expressions, limits, relations, stack_guard};
 use crate::catalog::{self, LanceSchema};
 use crate::dml::WriteTarget;
-use crate::table::TableDefinition;
+use crate::table::{PartitionTerm, TableDefinition};
 
 pub(super) async fn create(mut state: SessionState, table: CreateTable) -> Result<()> {
     let reference = expressions::table_name(&state, table.name.clone())?;
@@ -241,11 +241,10 @@ fn column_name(state: &SessionState, expr: &ast::Expr) -> Result<String> {
     }
 }
 
-fn partition(state: &SessionState, key: Partition) -> String {
-    let column = Ident::with_quote('"', expressions::name(state, key.column));
-    match key.buckets {
-        Some(count) => format!("bucket({count}, {column})"),
-        None => column.to_string(),
+fn partition(state: &SessionState, key: Partition) -> PartitionTerm {
+    PartitionTerm {
+        column: expressions::name(state, key.column),
+        buckets: key.buckets,
     }
 }
 

@@ -9,7 +9,7 @@ use datafusion::common::{Result, plan_err};
 use lance_core::datatypes::{LANCE_UNENFORCED_PRIMARY_KEY, LANCE_UNENFORCED_PRIMARY_KEY_POSITION};
 use lance_file::version::ConcreteFileVersion;
 
-use super::layout::{Layout, column_named, parse_order, split_terms};
+use super::layout::{Layout, PartitionTerm, column_named, parse_order, parse_terms};
 use super::types::storable_field;
 use crate::options::TableOptions;
 
@@ -19,8 +19,7 @@ const MAX_COLUMNS: usize = 10_000;
 pub(crate) struct TableDefinition {
     pub(crate) schema: SchemaRef,
     pub(crate) primary_key: Vec<String>,
-    /// Each is a column's name or `bucket(16, name)`.
-    pub(crate) partitioned_by: Vec<String>,
+    pub(crate) partitioned_by: Vec<PartitionTerm>,
     pub(crate) order: Vec<(String, SortOptions)>,
     pub(crate) options: HashMap<String, String>,
 }
@@ -44,6 +43,14 @@ impl TableDefinition {
         }
     }
 
+    /// Sets the partitioning from the terms that DataFusion passes on as text.
+    pub(crate) fn partition_by(&mut self, terms: &[String]) -> Result<()> {
+        let terms = terms.iter();
+        let terms = terms.map(|term| PartitionTerm::from_text(term, &self.schema));
+        self.partitioned_by = terms.collect::<Result<_>>()?;
+        Ok(())
+    }
+
     /// The options that may leave this process: the others can hold credentials.
     pub(crate) fn options_without_storage(&self) -> Result<HashMap<String, String>> {
         Ok(TableOptions::parse(&self.options)?
@@ -56,7 +63,7 @@ impl TableDefinition {
     pub(crate) fn layout(&self, schema: &Schema, options: &TableOptions) -> Result<Layout> {
         let (mut terms, mut order) = (self.partitioned_by.clone(), self.order.clone());
         if let Some(list) = options.write.get("partitioned_by") {
-            terms.extend(split_terms(list)?);
+            terms.extend(parse_terms(list)?);
         }
         if let Some(list) = options.write.get("order_by") {
             order.extend(parse_order(list)?);

@@ -11,6 +11,7 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
+use datafusion::sql::planner::IdentNormalizer;
 use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments};
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
@@ -21,6 +22,7 @@ use super::bucket::{bucket_of, can_bucket};
 
 pub(crate) const LAYOUT_KEY: &str = "datafusion-lance:layout";
 const FORMAT_VERSION: u32 = 1;
+const EXPECTED_TERM: &str = "give a column, or bucket(n, column) with n above 0";
 
 /// Columns are positions among the table's top-level fields.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -29,6 +31,60 @@ pub(crate) struct Layout {
     /// A column and its number of buckets.
     pub(crate) bucket: Option<(usize, u32)>,
     pub(crate) order: Vec<(usize, SortOptions)>,
+}
+
+/// One term of `PARTITIONED BY`: a column, or `bucket(buckets, column)`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct PartitionTerm {
+    pub(crate) column: String,
+    pub(crate) buckets: Option<u64>,
+}
+
+impl PartitionTerm {
+    pub(crate) fn column(column: String) -> Self {
+        let buckets = None;
+        Self { column, buckets }
+    }
+
+    /// Reads a term that DataFusion passes on as text. The exact name of a column comes first.
+    pub(crate) fn from_text(text: &str, schema: &Schema) -> Result<Self> {
+        match parse(text, |parser| parser.parse_expr()) {
+            Ok(term @ (ast::Expr::Identifier(_) | ast::Expr::Function(_)))
+                if schema.index_of(text).is_err() =>
+            {
+                Self::from_expr(&term)
+            }
+            _ => Ok(Self::column(text.to_owned())),
+        }
+    }
+
+    fn from_expr(term: &ast::Expr) -> Result<Self> {
+        if let ast::Expr::Identifier(name) = term {
+            return Ok(Self::column(normalized(name)));
+        }
+        if let ast::Expr::Function(function) = term
+            && function.name.to_string().eq_ignore_ascii_case("bucket")
+            && let FunctionArguments::List(list) = &function.args
+            && let [FunctionArg::Unnamed(count), FunctionArg::Unnamed(column)] = &list.args[..]
+            && let FunctionArgExpr::Expr(ast::Expr::Identifier(name)) = column
+            && let Ok(count) = count.to_string().parse()
+        {
+            let (column, buckets) = (normalized(name), Some(count));
+            return Ok(Self { column, buckets });
+        }
+        plan_err!("cannot partition by {term}: {EXPECTED_TERM}")
+    }
+
+    fn bucket_count(&self) -> Result<Option<u32>> {
+        let checked = |count: u64| match i32::try_from(count) {
+            Ok(count @ 1..) => Ok(count.unsigned_abs()),
+            _ => plan_err!(
+                "cannot partition by bucket({count}, {}): {EXPECTED_TERM}",
+                self.column
+            ),
+        };
+        self.buckets.map(checked).transpose()
+    }
 }
 
 /// One field's part in the layout, as stored.
@@ -51,19 +107,16 @@ struct SortRole {
 }
 
 impl Layout {
-    /// A layout as a user declares it: each term is a column's name or `bucket(16, name)`.
+    /// A layout as a user declares it.
     pub(crate) fn declare(
         schema: &Schema,
-        terms: &[String],
+        terms: &[PartitionTerm],
         order: &[(String, SortOptions)],
     ) -> Result<Self> {
         let mut layout = Self::default();
         for term in terms {
-            let (name, buckets) = match schema.index_of(term) {
-                Ok(_) => (term.clone(), None),
-                Err(_) => parse_term(term)?,
-            };
-            let column = column_named(schema, &name, "partition by")?;
+            let (name, buckets) = (&term.column, term.bucket_count()?);
+            let column = column_named(schema, name, "partition by")?;
             let data_type = schema.field(column).data_type();
             match buckets {
                 None if layout.partitions.contains(&column) => {
@@ -204,16 +257,12 @@ pub(crate) fn column_named(schema: &Schema, name: &str, purpose: &str) -> Result
     found.map_err(|_| plan_datafusion_err!("cannot {purpose} \"{name}\": there is no such column"))
 }
 
-/// Splits `a, bucket(16, id)` into its terms.
-pub(crate) fn split_terms(list: &str) -> Result<Vec<String>> {
+/// Parses `a, bucket(16, id)`.
+pub(crate) fn parse_terms(list: &str) -> Result<Vec<PartitionTerm>> {
     let terms = parse(list, |parser| {
         parser.parse_comma_separated(Parser::parse_expr)
     })?;
-    let terms = terms.iter().map(|term| match term {
-        ast::Expr::Identifier(name) => normalized(name),
-        other => other.to_string(),
-    });
-    Ok(terms.collect())
+    terms.iter().map(PartitionTerm::from_expr).collect()
 }
 
 /// Parses `a, b DESC NULLS LAST`, with SQL's defaults for NULLs.
@@ -232,23 +281,6 @@ pub(crate) fn parse_order(list: &str) -> Result<Vec<(String, SortOptions)>> {
     keys.collect()
 }
 
-fn parse_term(term: &str) -> Result<(String, Option<u32>)> {
-    let function = match parse(term, |parser| parser.parse_expr()) {
-        Ok(ast::Expr::Identifier(name)) => return Ok((normalized(&name), None)),
-        Ok(ast::Expr::Function(function)) => function,
-        _ => return Ok((term.to_owned(), None)),
-    };
-    if function.name.to_string().eq_ignore_ascii_case("bucket")
-        && let FunctionArguments::List(list) = &function.args
-        && let [FunctionArg::Unnamed(count), FunctionArg::Unnamed(column)] = &list.args[..]
-        && let FunctionArgExpr::Expr(ast::Expr::Identifier(name)) = column
-        && let Ok(count @ 1..) = count.to_string().parse::<i32>()
-    {
-        return Ok((normalized(name), Some(count.unsigned_abs())));
-    }
-    plan_err!("cannot partition by {term}: give a column, or bucket(n, column) with n above 0")
-}
-
 fn parse<T>(text: &str, rule: impl Fn(&mut Parser) -> Result<T, ParserError>) -> Result<T> {
     let parsed = Parser::new(&GenericDialect).try_with_sql(text);
     let parsed = parsed.and_then(|mut parser| {
@@ -259,8 +291,5 @@ fn parse<T>(text: &str, rule: impl Fn(&mut Parser) -> Result<T, ParserError>) ->
 }
 
 fn normalized(name: &ast::Ident) -> String {
-    match name.quote_style {
-        Some(_) => name.value.clone(),
-        None => name.value.to_ascii_lowercase(),
-    }
+    IdentNormalizer::new(true).normalize(name.clone())
 }

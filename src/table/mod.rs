@@ -16,7 +16,7 @@ pub(crate) use column::{ColumnLocation, StoredColumn, struct_leaves};
 pub(crate) use definition::{TableDefinition, check_column_count, primary_key};
 pub(crate) use handle::Table;
 pub use handle::TableVersion;
-pub(crate) use layout::Layout;
+pub(crate) use layout::{Layout, PartitionTerm};
 pub(crate) use schema::{SystemColumn, child_at, is_indivisible, sql_field, to_sql_array};
 pub(crate) use sizes::{FragmentSize, fragment_sizes};
 pub(crate) use types::{has_narrow_dictionary, storable_field};

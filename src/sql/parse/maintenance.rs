@@ -1,7 +1,8 @@
 //! The grammar of the statements about one existing table, none of which DataFusion can plan.
 //! Where Lance's Spark and DuckDB connectors spell a statement differently, both are accepted.
 
-use datafusion::sql::sqlparser::ast::{ColumnDef, Ident, ObjectName, TableVersion};
+use datafusion::sql::planner::IdentNormalizer;
+use datafusion::sql::sqlparser::ast::{ColumnDef, ObjectName, TableVersion};
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 
@@ -97,15 +98,7 @@ fn table(parser: &mut Parser) -> Parsed<ObjectName> {
 
 /// The name of an index, which follows the rules for identifiers.
 fn name(parser: &mut Parser, lower_case: bool) -> Parsed<String> {
-    let Ident {
-        value, quote_style, ..
-    } = parser.parse_identifier()?;
-    let folds = lower_case && quote_style.is_none();
-    Ok(if folds {
-        value.to_ascii_lowercase()
-    } else {
-        value
-    })
+    Ok(IdentNormalizer::new(lower_case).normalize(parser.parse_identifier()?))
 }
 
 fn version(parser: &mut Parser) -> Parsed<Option<TableVersion>> {
