@@ -43,6 +43,10 @@ impl Error {
             .find_map(|cause| cause.downcast_ref())
     }
 
+    pub(crate) fn is_conflict(error: &DataFusionError) -> bool {
+        matches!(Self::find(error), Some(Self::Conflict { .. }))
+    }
+
     pub(crate) fn conflict(table: &str, reason: impl Into<String>) -> DataFusionError {
         let (table, reason) = (without_credentials(table), reason.into());
         Self::Conflict { table, reason }.into()

@@ -32,7 +32,16 @@ pub struct LanceTableProvider(ScanSource);
 impl LanceTableProvider {
     /// Opens the dataset at a local path or an object store's URL.
     pub async fn open(uri: &str) -> Result<Self> {
-        Self::try_new(stores::open(uri, &HashMap::new(), None).await?)
+        Self::open_with_storage_options(uri, &HashMap::new()).await
+    }
+
+    /// Like [`open`](Self::open), with options for the object store, such as `aws_region` and
+    /// `aws_endpoint`. They come before the environment's.
+    pub async fn open_with_storage_options(
+        uri: &str,
+        storage_options: &HashMap<String, String>,
+    ) -> Result<Self> {
+        Self::try_new(stores::open(uri, storage_options, None).await?)
     }
 
     /// Takes an open dataset, with its store, credentials and commit handler. The table follows the
@@ -94,6 +103,11 @@ impl LanceTableProvider {
     /// session needs [`install_lance`](crate::SessionContextExt::install_lance).
     pub fn search(&self, search: Search) -> Result<Arc<dyn TableProvider>> {
         Ok(Arc::new(SearchTable::try_new(self.0.clone(), search)?))
+    }
+
+    /// A table that a catalog found in a folder or by its path.
+    pub(crate) fn in_folder(dataset: Arc<Dataset>) -> Self {
+        Self(ScanSource::new(dataset).in_folder())
     }
 
     pub(crate) fn source(&self) -> &ScanSource {

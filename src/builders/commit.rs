@@ -17,7 +17,7 @@ use super::insert::open_destination;
 use super::transaction::Transaction;
 use crate::options::TableOptions;
 use crate::transaction::{
-    Insertion, Part, StagedFiles, Target, check_same_table, locate, publish, remove_files,
+    Insertion, Part, Target, WriteTransaction, check_same_table, locate, remove_files,
 };
 
 /// Commits what [`InsertBuilder::execute_uncommitted`](crate::InsertBuilder::execute_uncommitted)
@@ -93,10 +93,11 @@ impl<'a> CommitBuilder<'a> {
     pub async fn execute_batch(self, transactions: Vec<Transaction>) -> Result<Dataset> {
         Box::pin(async {
             let (target, parts) = self.open(&transactions).await?;
-            let (mut insertion, mut ledger) =
-                (Insertion::new(&target, parts), StagedFiles::new(&target));
-            let published = publish(&target, &target.spec.id, &mut insertion, &mut ledger).await;
-            ledger.settle(published).await.map(Arc::unwrap_or_clone)
+            let insertion = Insertion::new(&target, parts);
+            let (dataset, _) = WriteTransaction::resume(&target)
+                .commit(Ok(insertion))
+                .await?;
+            Ok(Arc::unwrap_or_clone(dataset))
         })
         .await
     }
@@ -139,14 +140,14 @@ impl<'a> CommitBuilder<'a> {
         }
         let params = options.with_storage(&self.params);
         let (location, latest) = open_destination(&self.destination, &params, &context).await?;
-        let mut bases: Vec<_> = transactions
+        let mut read: Vec<_> = transactions
             .iter()
-            .filter_map(|staged| staged.spec().basis)
+            .filter_map(|staged| staged.spec().read_version)
             .collect();
-        bases.sort_unstable();
-        bases.dedup();
-        for basis in bases {
-            check_same_table(&location.uri, basis, latest.as_ref()).await?;
+        read.sort_unstable();
+        read.dedup();
+        for version in read {
+            check_same_table(&location.uri, version, latest.as_ref()).await?;
         }
         Ok((Target::new(spec, location, latest, params)?, parts))
     }

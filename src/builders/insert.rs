@@ -21,10 +21,8 @@ use super::transaction::Transaction;
 use crate::options::{LanceOptions, TableOptions};
 use crate::physical_plan::{plan_nodes, scanned_version};
 use crate::table::stores::Location;
-use crate::table::{Layout, PartitionTerm, TableDefinition, primary_key, stores};
-use crate::transaction::{
-    Insertion, ReadVersion, Request, StagedFiles, Target, check_same_table, commit,
-};
+use crate::table::{Layout, PartitionTerm, TableDefinition, primary_key};
+use crate::transaction::{Insertion, Request, Target, WriteTransaction, latest_of_same_table};
 use crate::writer::{FragmentWriter, RowIds, WriteMetrics, cooperative, for_staging};
 
 /// Writes rows to a dataset, with statistics and with every check that SQL's INSERT has.
@@ -95,51 +93,54 @@ impl<'a> InsertBuilder<'a> {
         &self,
         source: impl StreamingWriteSource,
     ) -> Result<Transaction> {
-        let (target, fragments, ledger) = Box::pin(self.stage(source.into_stream())).await?;
-        ledger
-            .settle(Ok(Transaction::new(target.spec.clone(), fragments)))
-            .await
+        Box::pin(self.write_uncommitted(source.into_stream())).await
     }
 
     async fn write(&self, rows: SendableRecordBatchStream) -> Result<Dataset> {
-        let (target, fragments, ledger) = self.stage(rows).await?;
-        let mut insertion = Insertion::fresh(&target, fragments);
-        commit(&target, &mut insertion, ledger)
-            .await
-            .map(Arc::unwrap_or_clone)
+        let target = self.plan(rows.schema()).await?;
+        let transaction = WriteTransaction::begin(&target);
+        let staged = self.stage(&target, &transaction, rows).await;
+        let insertion = staged.map(|fragments| Insertion::fresh(&target, fragments));
+        let (dataset, _) = transaction.commit(insertion).await?;
+        Ok(Arc::unwrap_or_clone(dataset))
+    }
+
+    async fn write_uncommitted(&self, rows: SendableRecordBatchStream) -> Result<Transaction> {
+        let target = self.plan(rows.schema()).await?;
+        let transaction = WriteTransaction::begin(&target);
+        let staged = self.stage(&target, &transaction, rows).await;
+        let fragments = transaction.hand_over(staged).await?;
+        Ok(Transaction::new(target.spec.clone(), fragments))
+    }
+
+    async fn plan(&self, schema: SchemaRef) -> Result<Arc<Target>> {
+        let context = self.context.clone().unwrap_or_default();
+        let params = self.params.cloned().unwrap_or_default();
+        plan_target(
+            &self.destination,
+            &params,
+            &self.options,
+            schema,
+            &context,
+            None,
+        )
+        .await
     }
 
     async fn stage(
         &self,
+        target: &Arc<Target>,
+        transaction: &WriteTransaction,
         rows: SendableRecordBatchStream,
-    ) -> Result<(Arc<Target>, Vec<Fragment>, StagedFiles)> {
-        let (context, params) = (
+    ) -> Result<Vec<Fragment>> {
+        let (context, staged) = (
             self.context.clone().unwrap_or_default(),
-            self.params.cloned(),
+            transaction.staged_files(),
         );
-        let params = params.unwrap_or_default();
-        let target = plan_target(
-            &self.destination,
-            &params,
-            &self.options,
-            rows.schema(),
-            &context,
-            None,
-        )
-        .await?;
-        let mut ledger = StagedFiles::new(&target);
-        let staged = async {
-            let stage =
-                FragmentWriter::new(&target, &ledger, context, WriteMetrics::default()).await?;
-            let fragments = stage
-                .run(vec![for_staging(&target, rows)?], RowIds::New)
-                .await?;
-            ledger.seal().await.map(|()| fragments)
-        };
-        match staged.await {
-            Ok(fragments) => Ok((target, fragments, ledger)),
-            Err(error) => ledger.settle(Err(error)).await,
-        }
+        let writer = FragmentWriter::new(target, staged, context, WriteMetrics::default()).await?;
+        writer
+            .run(vec![for_staging(target, rows)?], RowIds::New)
+            .await
     }
 }
 
@@ -203,11 +204,10 @@ pub(super) async fn open_destination(
             Ok((location, dataset))
         }
         WriteDestination::Dataset(handle) => {
-            let latest = stores::latest_if_any(handle).await?;
-            check_same_table(handle.uri(), ReadVersion::of(handle), latest.as_ref()).await?;
+            let latest = latest_of_same_table(handle).await?;
             let mut location = Location::of(handle).await?;
             location.session = params.session.clone().unwrap_or(location.session);
-            Ok((location, latest))
+            Ok((location, Some(latest)))
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::options::{LanceOptions, Settings, TableOptions};
 use crate::table::stores::Location;
 use crate::table::{TableDefinition, primary_key, sql_field, storable_field};
 use crate::transaction::{
-    Insertion, Mode, Request, StagedFiles, Target, check_kept_definition, commit,
+    Insertion, Mode, Request, Target, WriteTransaction, check_kept_definition,
 };
 
 /// A definition without columns only opens.
@@ -36,18 +36,13 @@ pub(crate) async fn open_or_create(
             read: None,
         });
         let target = target.await?;
-        match commit(
-            &target,
-            &mut Insertion::fresh(&target, vec![]),
-            StagedFiles::new(&target),
-        )
-        .await
-        {
+        let empty = Insertion::fresh(&target, vec![]);
+        match WriteTransaction::begin(&target).commit(Ok(empty)).await {
             // Whoever was first may have made the very table that is wanted.
-            Err(error) if matches!(Error::find(&error), Some(Error::Conflict { .. })) => {
+            Err(error) if Error::is_conflict(&error) => {
                 existing = location.open().await?;
             }
-            created => return created,
+            created => return created.map(|(dataset, _)| dataset),
         }
     }
     let Some(table) = existing else {

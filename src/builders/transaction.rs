@@ -36,7 +36,7 @@ impl Transaction {
 
     /// The version of the table when the rows were staged, or 0 if there was no table.
     pub fn read_version(&self) -> u64 {
-        self.0.spec.basis.map_or(0, |basis| basis.version)
+        self.0.spec.read_version.map_or(0, |read| read.version)
     }
 
     /// The number of rows staged.

@@ -4,19 +4,20 @@ use std::collections::HashMap;
 use std::fmt;
 use std::path::PathBuf;
 
-use datafusion::common::{exec_datafusion_err, plan_err};
+use datafusion::common::plan_err;
 use datafusion::error::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance_object_store::path::Path;
-use lance_table::io::commit::ManifestNamingScheme;
 
 use super::opened::OpenTables;
 use crate::LanceTableProvider;
 use crate::error::{At, without_credentials};
-use crate::table::stores::Location;
+use crate::maintenance::drop::drop_table;
+use crate::maintenance::remains;
+use crate::maintenance::vacuum::Removed;
+use crate::table::stores::{Location, VERSIONS_DIR, manifest_version};
 
 const SUFFIX: &str = ".lance";
-const VERSIONS: &str = "_versions";
 /// Leaves room for the suffix within the 255 bytes that file systems allow.
 const MAX_NAME_BYTES: usize = 200;
 const CONCURRENT_LISTINGS: usize = 16;
@@ -50,10 +51,6 @@ fn table_name(entry: &str) -> Option<String> {
     name.map(str::to_owned)
 }
 
-fn manifest_version(file: &str) -> Option<u64> {
-    ManifestNamingScheme::detect_scheme(file)?.parse_version(file)
-}
-
 impl Folder {
     pub(super) fn new(location: &str, tables: OpenTables) -> Result<Self> {
         let url = lance_io::object_store::uri_to_url(location).at(location)?;
@@ -62,7 +59,7 @@ impl Folder {
             .flatten();
         if local
             .as_ref()
-            .is_some_and(|path| path.is_file() || path.join(VERSIONS).is_dir())
+            .is_some_and(|path| path.is_file() || path.join(VERSIONS_DIR).is_dir())
         {
             return plan_err!(
                 "{location} is not a folder of tables; name the folder that holds it"
@@ -118,7 +115,7 @@ impl Folder {
         let folder = self.local.as_ref()?;
         // A write that has not committed yet, or never did, leaves a folder with no manifest.
         let has_manifest = || {
-            let versions = folder.join(format!("{name}{SUFFIX}")).join(VERSIONS);
+            let versions = folder.join(format!("{name}{SUFFIX}")).join(VERSIONS_DIR);
             match std::fs::read_dir(versions) {
                 Ok(files) => files.flatten().any(|file| {
                     file.file_name()
@@ -171,7 +168,7 @@ impl Folder {
                 root,
                 ..folder.clone()
             };
-            Ok(has_manifest(&table).await?.then_some(name))
+            Ok(table.has_manifest().await?.then_some(name))
         };
         let found = stream::iter(names)
             .map(committed)
@@ -190,53 +187,32 @@ impl Folder {
         let Ok(uri) = self.table_uri(name) else {
             return Ok(false);
         };
-        has_manifest(&self.tables.locate(&uri).await?).await
+        self.tables.locate(&uri).await?.has_manifest().await
     }
 
-    /// Deletes a table. If that is interrupted, the table is gone or still has its latest rows.
     pub(super) async fn delete(&self, name: &str) -> Result<()> {
-        let uri = self.table_uri(name)?;
-        if let Some(folder) = &self.local {
-            let hidden = folder.join(format!(".dropped-{}", uuid::Uuid::new_v4()));
-            let failed = |error| exec_datafusion_err!("cannot drop {uri}: {error}");
-            tokio::fs::rename(&uri, &hidden).await.map_err(failed)?;
-            return tokio::fs::remove_dir_all(&hidden).await.map_err(failed);
-        }
-
-        let table = self.tables.locate(&uri).await?;
-        let mut manifests: Vec<_> = manifests(&table).try_collect().await.at(&uri)?;
-        manifests.sort();
-        let latest = manifests.pop();
-        let older = stream::iter(manifests).map(|(_, path)| Ok(path)).boxed();
-        table
-            .store
-            .remove_stream(older)
-            .try_collect::<Vec<_>>()
-            .await
-            .at(&uri)?;
-        if let Some((_, path)) = latest {
-            table.store.delete(&path).await.at(&uri)?;
-        }
-        table
-            .store
-            .remove_dir_all(table.root.clone())
-            .await
-            .at(&uri)
+        drop_table(&self.tables.locate(&self.table_uri(name)?).await?).await?;
+        self.clear_dropped().await
     }
-}
 
-async fn has_manifest(table: &Location) -> Result<bool> {
-    let mut manifests = std::pin::pin!(manifests(table));
-    Ok(manifests.try_next().await.at(&table.uri)?.is_some())
-}
+    /// Finishes the DROP TABLE statements that were killed in this folder.
+    pub(crate) async fn clear_dropped(&self) -> Result<()> {
+        match &self.local {
+            Some(folder) => remains::clear_dropped(folder).await,
+            None => Ok(()),
+        }
+    }
 
-/// The version and path of each manifest of a dataset.
-fn manifests(
-    table: &Location,
-) -> impl futures::Stream<Item = lance::Result<(u64, Path)>> + Send + use<> {
-    let files = table.store.list(Some(table.root.clone().join(VERSIONS)));
-    files.try_filter_map(|file| async move {
-        let version = file.location.filename().and_then(manifest_version);
-        Ok(version.map(|version| (version, file.location)))
-    })
+    /// Clears what a killed statement left in the place of the table `name`, if it does not exist.
+    pub(crate) async fn clear_remains(
+        &self,
+        name: &str,
+        unverified: bool,
+    ) -> Result<Option<Removed>> {
+        self.clear_dropped().await?;
+        match self.table_uri(name) {
+            Ok(uri) => remains::clear(&self.tables.locate(&uri).await?, unverified).await,
+            Err(_) => Ok(None),
+        }
+    }
 }

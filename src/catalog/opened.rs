@@ -8,8 +8,6 @@ use datafusion::common::plan_err;
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::execution::runtime_env::RuntimeEnv;
-use lance::Dataset;
-use lance_object_store::{ObjectMeta, ObjectStoreExt};
 use moka::sync::Cache;
 
 use crate::error::{At, without_credentials};
@@ -22,17 +20,7 @@ pub(super) struct OpenTables {
     pub(super) storage_options: HashMap<String, String>,
     runtime: Arc<RuntimeEnv>,
     string_views: Arc<AtomicBool>,
-    by_url: Cache<String, OpenTable>,
-}
-
-#[derive(Clone)]
-struct OpenTable {
-    table: LanceTableProvider,
-    /// While this file is unchanged, the dataset has not been dropped and created again. Lance's
-    /// caches would not notice that.
-    manifest: ObjectMeta,
-    /// The latest version when that was last seen to hold.
-    checked: Arc<Dataset>,
+    by_url: Cache<String, LanceTableProvider>,
 }
 
 impl OpenTables {
@@ -68,43 +56,22 @@ impl OpenTables {
     async fn open(&self, uri: &str) -> Result<Option<LanceTableProvider>> {
         let url = String::from(lance_io::object_store::uri_to_url(uri).at(uri)?);
         if let Some(open) = self.by_url.get(&url)
-            && let Ok(latest) = open.table.clone().at_version(TableVersion::Latest).await
+            && let Ok(latest) = open.clone().at_version(TableVersion::Latest).await
         {
-            let (opened, checked) = (open.table.table().opened(), latest.table().opened());
-            if Arc::ptr_eq(&checked.manifest, &open.checked.manifest) {
-                return Ok(Some(open.table));
-            }
-            if manifest_of(opened).await.as_ref() == Some(&open.manifest) {
-                if checked.schema() != opened.schema() {
-                    return Ok(Some(self.keep(url, latest).await));
-                }
+            let (before, now) = (open.table(), latest.table());
+            if before.identity() == now.identity()
+                && before.opened().schema() == now.opened().schema()
+            {
                 // Views hold this provider too, and sharing it gives a query one version of the table.
-                let (table, checked) = (open.table.clone(), Arc::clone(checked));
-                self.by_url.insert(url, OpenTable { checked, ..open });
-                return Ok(Some(table));
+                return Ok(Some(open));
             }
+            self.by_url.insert(url, latest.clone());
+            return Ok(Some(latest));
         }
         self.by_url.invalidate(&url);
-        match self.locate(uri).await?.open().await? {
-            Some(dataset) => Ok(Some(
-                self.keep(url, LanceTableProvider::try_new(dataset)?).await,
-            )),
-            None => Ok(None),
-        }
-    }
-
-    async fn keep(&self, url: String, table: LanceTableProvider) -> LanceTableProvider {
-        if let Some(manifest) = manifest_of(table.table().opened()).await {
-            self.by_url.insert(
-                url,
-                OpenTable {
-                    table: table.clone(),
-                    manifest,
-                    checked: Arc::clone(table.table().opened()),
-                },
-            );
-        }
-        table
+        let table = self.locate(uri).await?.open().await?;
+        let table = table.map(LanceTableProvider::in_folder);
+        Ok(table.inspect(|table| self.by_url.insert(url, table.clone())))
     }
 }
 
@@ -113,13 +80,4 @@ impl std::fmt::Debug for OpenTables {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("OpenTables").finish_non_exhaustive()
     }
-}
-
-async fn manifest_of(dataset: &Dataset) -> Option<ObjectMeta> {
-    let store = dataset.object_store(None).await.ok()?;
-    store
-        .inner
-        .head(&dataset.manifest_location().path)
-        .await
-        .ok()
 }

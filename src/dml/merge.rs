@@ -18,11 +18,13 @@ use datafusion::sql::sqlparser::ast::{
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 
+use super::merge_keys::join_keys;
 use super::rewrite::{column_of, lance_provider, system_columns, with_addresses};
-use super::sink::{ADDS_ROW, Effects, Sink};
+use super::sink::Sink;
 use super::statement::{assigned_columns, column_names, plan_with_datafusion};
 use super::subqueries::as_columns;
 use crate::LanceTableProvider;
+use crate::physical_plan::{ADDS_ROW, APPLIES, Effects, KEY_PREFIX, Selection};
 
 const IN_SOURCE: &str = "change.in_source";
 const CLAUSE: &str = "change.clause";
@@ -87,8 +89,14 @@ pub(super) async fn plan_merge(state: &SessionState, merge: Merge) -> Result<Log
         inserts: clauses.iter().any(|clause| clause.side == Side::SourceOnly),
         updates: (!updates.is_empty()).then(|| assigned.collect()),
     };
-    let query = planner.query(on, &clauses)?;
-    Sink::plan(name, planner.provider, effects, query)
+    let (keys, source_keys) = join_keys(&on, planner.target.schema(), planner.source.schema());
+    let selection = Selection {
+        keys,
+        by_keys_only: clauses.iter().all(|clause| clause.side != Side::TargetOnly),
+        ..Selection::default()
+    };
+    let query = planner.query(on, &clauses, source_keys)?;
+    Sink::plan(name, planner.provider, effects, selection, query)
 }
 
 fn target_table(plan: &LogicalPlan) -> Result<(TableReference, LanceTableProvider)> {
@@ -221,7 +229,7 @@ impl Planner<'_> {
         self.provider.table().schema().fields()
     }
 
-    fn query(&self, on: Vec<Expr>, clauses: &[Clause]) -> Result<LogicalPlan> {
+    fn query(&self, on: Vec<Expr>, clauses: &[Clause], keys: Vec<Expr>) -> Result<LogicalPlan> {
         let target = with_addresses(&self.target, &self.provider)?;
         let identity = system_columns(&self.provider)
             .iter()
@@ -293,10 +301,11 @@ impl Planner<'_> {
                 .zip(system_columns(&self.provider))
                 .map(|(id, name)| id.alias(*name)),
         );
-        chosen
-            .filter(number.is_not_null())?
-            .project(outputs)?
-            .build()
+        // Rows that no clause applies to stay, since the statement depends on them too.
+        outputs.push(number.is_not_null().alias(APPLIES));
+        let keys = keys.into_iter().enumerate();
+        outputs.extend(keys.map(|(n, key)| key.alias(format!("{KEY_PREFIX}{n}"))));
+        chosen.project(outputs)?.build()
     }
 }
 

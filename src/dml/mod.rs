@@ -6,6 +6,7 @@
 //! delete and the values of the rows to write. That query is inserted into a [`sink`].
 
 mod merge;
+mod merge_keys;
 mod rewrite;
 mod sink;
 mod statement;

@@ -15,8 +15,9 @@ use datafusion::logical_expr::{
 use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 use lance_core::{ROW_ADDR, ROW_ID, is_system_column};
 
-use super::sink::{Effects, Sink};
+use super::sink::Sink;
 use crate::LanceTableProvider;
+use crate::physical_plan::{Effects, Selection};
 
 const RULE_NAME: &str = "lance_changes";
 
@@ -62,7 +63,10 @@ pub(super) fn rewrite_changes(
             let rewritten = match (&change.op, lance_provider(&change.target)) {
                 (WriteOp::Delete, Some(provider)) => delete(change, provider)?,
                 (WriteOp::Update, Some(provider)) => update(change, provider, assignments)?,
-                _ => return Ok(Transformed::no(plan)),
+                _ => match Sink::with_parameters(change)? {
+                    Some(bound) => bound,
+                    None => return Ok(Transformed::no(plan)),
+                },
             };
             Ok(Transformed::yes(rewritten))
         }
@@ -89,6 +93,7 @@ fn delete(change: &DmlStatement, provider: LanceTableProvider) -> Result<Logical
         change.table_name.clone(),
         provider,
         effects,
+        Selection::default(),
         LogicalPlan::Projection(query),
     )
 }
@@ -131,7 +136,13 @@ fn update(
         inserts: false,
         updates: Some(assigned),
     };
-    Sink::plan(change.table_name.clone(), provider, effects, query)
+    Sink::plan(
+        change.table_name.clone(),
+        provider,
+        effects,
+        Selection::default(),
+        query,
+    )
 }
 
 fn has_nested_field(columns: &Fields, name: &str) -> bool {

@@ -1,10 +1,13 @@
-//! Has Lance rewrite chosen groups of fragments, which also moves indexes and stable row ids, and
-//! adds what Lance leaves out: syncing, cleaning up after a failure, and statistics.
+//! Rewrites chosen groups of fragments, and commits those that no other writer has changed.
+//!
+//! Lance copies the rows, and moves indexes and stable row ids. An index needs the ids of the new
+//! fragments before they are committed, so a version that reserves them comes first.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use datafusion::common::Result;
+use datafusion::common::{Result, internal_err};
+use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::index::DatasetIndexRemapperOptions;
@@ -12,51 +15,48 @@ use lance::dataset::optimize::{
     CompactionMetrics, CompactionOptions, CompactionTask, RewriteResult, TaskData,
     commit_compaction,
 };
+use lance::dataset::transaction::Operation;
+use lance_object_store::path::Path;
 use lance_table::format::Fragment;
+use uuid::Uuid;
 
-use crate::error::At;
-use crate::stats;
-use crate::stats::Bucket;
+use super::bases;
+use super::dry_run::DryRun;
+use super::index_change::indexes_of;
+use crate::error::{At, Error};
+use crate::stats::{self, Bucket};
 use crate::transaction::{
-    ReadVersion, StagedFiles, Target, check_files, check_same_table, durable, locate, newest,
-    sync_file,
+    Change, Dependency, StagedFiles, Target, WriteTransaction, fragments_by_id,
 };
 
-/// Rewrites each group of fragments of `dataset`, with its rows in the order given. A group's
-/// number is the bucket that all its rows are in.
-pub(crate) async fn compact(
+/// Fragments to rewrite together, with their rows in this order.
+pub(super) struct Group {
+    pub(super) fragments: Vec<Fragment>,
+    /// The bucket that all their rows are in.
+    pub(super) bucket: Option<u32>,
+}
+
+struct Rewritten<'a> {
+    group: &'a Group,
+    result: RewriteResult,
+    files: Vec<Path>,
+}
+
+/// Returns what was committed, and whether that was every group.
+pub(super) async fn compact(
     target: &Arc<Target>,
     dataset: &Arc<Dataset>,
-    groups: Vec<(Vec<Fragment>, Option<u32>)>,
+    groups: &[Group],
     options: &CompactionOptions,
-) -> Result<CompactionMetrics> {
-    let mut ledger = StagedFiles::new(target);
-    let rewritten = async {
-        let rewrites = groups
-            .iter()
-            .map(|(fragments, _)| rewrite(target, dataset, fragments, options, &ledger));
-        let rewrites = futures::stream::iter(Vec::from_iter(rewrites))
-            .buffered(options.num_threads.unwrap_or(2));
-        let results: Vec<_> = rewrites.try_collect().await?;
-        ledger.seal().await?;
-        check_same_table(
-            target.uri(),
-            ReadVersion::of(dataset),
-            newest(target).await?.as_ref(),
-        )
-        .await?;
-        let fragments = results
-            .iter()
-            .flat_map(|result| result.new_fragments.clone());
-        check_files(target, &Vec::from_iter(fragments)).await?;
-        Ok(results)
-    };
-    let rewritten = rewritten.await;
-    // From here the files may be published. If they are not, VACUUM removes them.
-    let results = ledger.settle(rewritten).await?;
-    let mut buckets = HashMap::new();
-    for (result, (_, value)) in results.iter().zip(&groups) {
-        let bucket = target.layout.bucket.zip(*value);
+) -> Result<(CompactionMetrics, bool)> {
+    let transaction = WriteTransaction::begin(target);
+    let staged = stage(target, dataset, groups, options, transaction.staged_files()).await;
+    let (committed, Compaction { rewritten, .. }) = transaction.commit(staged).await?;
+
+    let (mut metrics, mut buckets) = (CompactionMetrics::default(), HashMap::new());
+    for Rewritten { group, result, .. } in &rewritten {
+        metrics += result.metrics.clone();
+        let bucket = target.layout.bucket.zip(group.bucket);
         let bucket = bucket.map(|((column, count), value)| (column, Bucket { count, value }));
         let files = result
             .new_fragments
@@ -64,54 +64,177 @@ pub(crate) async fn compact(
             .flat_map(|fragment| &fragment.files);
         buckets.extend(files.map(|file| (file.path.clone(), bucket)));
     }
-    let mut compacted = match target.settings().sync_writes {
-        true => durable(dataset).await?,
-        false => Dataset::clone(dataset),
-    };
-    let remapper = Arc::new(DatasetIndexRemapperOptions::default());
-    let metrics = Box::pin(commit_compaction(
-        &mut compacted,
-        results,
-        remapper,
-        options,
-    ))
-    .await
-    .at(target.uri())?;
-    if let Err(error) =
-        stats::analyze_rewritten(&Arc::new(compacted), &buckets, &target.layout.order).await
-    {
+    if let Err(error) = stats::analyze_rewritten(&committed, &buckets, &target.layout.order).await {
         log::warn!(
             "no statistics were recorded for the compacted files of {}: {error}",
             target.uri()
         );
     }
-    Ok(metrics)
+    Ok((metrics, rewritten.len() == groups.len()))
 }
 
-async fn rewrite(
+async fn stage<'a>(
+    target: &Arc<Target>,
+    dataset: &Dataset,
+    groups: &'a [Group],
+    options: &'a CompactionOptions,
+    staged: &StagedFiles,
+) -> Result<Compaction<'a>> {
+    let indexes = index_ids(dataset).await?;
+    let mut rewrites = vec![];
+    for (turn, group) in groups.iter().enumerate() {
+        rewrites.push(rewrite(target, dataset, group, turn, options, staged));
+    }
+    let rewrites = futures::stream::iter(rewrites).buffered(options.num_threads.unwrap_or(2));
+    let rewritten: Vec<_> = rewrites.try_collect().await?;
+    let count = rewritten
+        .iter()
+        .map(|group| group.result.new_fragments.len());
+    let count: usize = count.sum();
+    Ok(Compaction {
+        last_reserved_id: reserve_ids(target, count as u32).await?,
+        rewritten,
+        indexes,
+        options,
+        operation: None,
+        remapped_indexes: vec![],
+    })
+}
+
+async fn rewrite<'a>(
     target: &Target,
     dataset: &Dataset,
-    fragments: &[Fragment],
+    group: &'a Group,
+    turn: usize,
     options: &CompactionOptions,
-    ledger: &StagedFiles,
-) -> Result<RewriteResult> {
+    staged: &StagedFiles,
+) -> Result<Rewritten<'a>> {
     let task = CompactionTask {
         task: TaskData {
-            fragments: fragments.to_vec(),
+            fragments: group.fragments.clone(),
         },
         read_version: dataset.version_id(),
         options: options.clone(),
     };
-    let result = Box::pin(task.execute(dataset)).await.at(target.uri())?;
-    for (file, _) in locate(target, &result.new_fragments).await? {
-        let (path, is_local) = (file.path.clone(), file.store.has_direct_local_paths());
-        ledger.record(file);
-        if target.settings().sync_writes && is_local {
-            sync_file(&path)
-                .await
-                .map_err(lance::Error::from)
-                .at(target.uri())?;
+    let mut result = Box::pin(task.execute(dataset)).await.at(target.uri())?;
+    let files = bases::place(target, &mut result.new_fragments, turn, staged).await?;
+    Ok(Rewritten {
+        group,
+        result,
+        files,
+    })
+}
+
+/// Returns the last of `count` new fragment ids.
+async fn reserve_ids(target: &Arc<Target>, count: u32) -> Result<Option<u32>> {
+    let reserve = Operation::ReserveFragments {
+        num_fragments: count,
+    };
+    match WriteTransaction::begin(target).commit(Ok(reserve)).await {
+        Ok((dataset, _)) => Ok(dataset.manifest.max_fragment_id),
+        // Whether it took effect makes no difference to the table's rows.
+        Err(error) if matches!(Error::find(&error), Some(Error::OutcomeUnknown { .. })) => {
+            Err(Error::conflict(
+                target.uri(),
+                "no ids could be reserved for the new fragments",
+            ))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+async fn index_ids(dataset: &Dataset) -> Result<BTreeSet<Uuid>> {
+    Ok(indexes_of(dataset)
+        .await?
+        .iter()
+        .map(|index| index.uuid)
+        .collect())
+}
+
+struct Compaction<'a> {
+    /// The groups that no other writer is known to have changed.
+    rewritten: Vec<Rewritten<'a>>,
+    /// The indexes that the groups were chosen for.
+    indexes: BTreeSet<Uuid>,
+    options: &'a CompactionOptions,
+    last_reserved_id: Option<u32>,
+    /// The operation for `rewritten`, and the folders of its new indexes.
+    operation: Option<Operation>,
+    remapped_indexes: Vec<Path>,
+}
+
+impl Compaction<'_> {
+    fn drop_changed_groups(&mut self, latest: &Dataset, staged: &StagedFiles) {
+        let fragments = fragments_by_id(latest);
+        let is_changed = |rewritten: &mut Rewritten<'_>| {
+            let mut read = rewritten.group.fragments.iter();
+            read.any(|fragment| fragments.get(&fragment.id) != Some(&fragment))
+        };
+        for dropped in self.rewritten.extract_if(.., is_changed) {
+            self.operation = None;
+            let files = dropped
+                .files
+                .into_iter()
+                .chain(self.remapped_indexes.drain(..));
+            files.for_each(|path| staged.discard(path));
         }
     }
-    Ok(result)
+
+    /// Has Lance remap the indexes, and returns its operation.
+    async fn remap(&mut self, latest: &Dataset, staged: &StagedFiles) -> Result<Operation> {
+        let results = self.rewritten.iter().map(|rewritten| RewriteResult {
+            read_version: latest.version_id(),
+            ..rewritten.result.clone()
+        });
+        let results: Vec<_> = results.collect();
+        let mut run = DryRun::on(latest, self.last_reserved_id).await?;
+        let remapper = Arc::new(DatasetIndexRemapperOptions::default());
+        let committed = commit_compaction(&mut run.dataset, results, remapper, self.options);
+        Box::pin(committed).await.at(latest.uri())?;
+        let Some(Operation::Rewrite {
+            groups,
+            rewritten_indices,
+            frag_reuse_index,
+        }) = run.operation().await?
+        else {
+            return internal_err!("Lance did not rewrite the compacted fragments");
+        };
+        let remapped = rewritten_indices.iter().map(|index| index.new_id);
+        let mut ids: Vec<Uuid> = remapped
+            .chain(frag_reuse_index.as_ref().map(|index| index.uuid))
+            .collect();
+        ids.retain(|id| !self.indexes.contains(id));
+        for id in ids {
+            self.remapped_indexes.push(staged.adopt_index(id).await?);
+        }
+        Ok(Operation::Rewrite {
+            groups,
+            rewritten_indices,
+            frag_reuse_index,
+        })
+    }
+}
+
+impl Change for Compaction<'_> {
+    fn dependency(&self) -> Dependency {
+        Dependency::Schema
+    }
+
+    fn operation<'a>(
+        &'a mut self,
+        latest: &'a Arc<Dataset>,
+        staged: &'a StagedFiles,
+    ) -> BoxFuture<'a, Result<Option<Operation>>> {
+        Box::pin(async move {
+            if index_ids(latest).await? != self.indexes {
+                let reason = "another writer changed the indexes during OPTIMIZE; run it again";
+                return Err(Error::conflict(latest.uri(), reason));
+            }
+            self.drop_changed_groups(latest, staged);
+            if self.operation.is_none() && !self.rewritten.is_empty() {
+                self.operation = Some(self.remap(latest, staged).await?);
+            }
+            Ok(self.operation.clone())
+        })
+    }
 }

@@ -13,10 +13,12 @@ use lance_index::metrics::NoOpMetricsCollector;
 use lance_index::optimize::OptimizeOptions;
 use lance_table::format::IndexMetadata;
 
+use super::dry_run::DryRun;
+use super::index_change::{DropIndex, NewSegments};
 use super::index_kinds;
 use crate::error::At;
-use crate::options::StatementOptions;
-use crate::transaction;
+use crate::options::{LanceOptions, StatementOptions};
+use crate::transaction::{Target, WriteTransaction};
 
 /// Whether the dataset has an index of that name. Lance's own bookkeeping does not count.
 pub(crate) async fn exists(dataset: &Dataset, name: &str) -> Result<bool> {
@@ -37,7 +39,11 @@ pub(crate) struct IndexDefinition {
     pub(crate) options: StatementOptions,
 }
 
-pub(crate) async fn create(dataset: &Dataset, index: IndexDefinition) -> Result<()> {
+pub(crate) async fn create(
+    dataset: &Arc<Dataset>,
+    session: &LanceOptions,
+    index: IndexDefinition,
+) -> Result<()> {
     let path = index.column;
     let column = format_field_path(&path.iter().map(String::as_str).collect::<Vec<_>>());
     if dataset.schema().field(&column).is_none() {
@@ -59,29 +65,44 @@ pub(crate) async fn create(dataset: &Dataset, index: IndexDefinition) -> Result<
             false => plan_err!("index '{name}' already exists"),
         };
     }
-    let (columns, mut writable) = ([column.as_str()], transaction::durable(dataset).await?);
-    let created = writable.create_index(
-        &columns,
-        index_type,
-        Some(name),
-        parameters.as_ref(),
-        index.or_replace,
-    );
-    let context = || format!("cannot build an index of kind {kind} on '{column}'");
-    created
-        .await
-        .at(dataset.uri())
-        .map_err(|error| error.context(context()))?;
-    Ok(())
+    let transaction = begin(dataset, session).await?;
+    let staged = async {
+        let (mut segments, mut run) = (
+            NewSegments::on(dataset).await?,
+            DryRun::on(dataset, None).await?,
+        );
+        let (columns, name, parameters) = ([column.as_str()], Some(name), parameters.as_ref());
+        let created =
+            run.dataset
+                .create_index(&columns, index_type, name, parameters, index.or_replace);
+        let context = || format!("cannot build an index of kind {kind} on '{column}'");
+        created
+            .await
+            .at(dataset.uri())
+            .map_err(|error| error.context(context()))?;
+        segments.add(&run, transaction.staged_files()).await?;
+        Ok(segments)
+    };
+    let staged = staged.await;
+    transaction.commit(staged).await.map(|_| ())
 }
 
-pub(crate) async fn drop(dataset: &Dataset, name: &str, if_exists: bool) -> Result<()> {
+async fn begin(dataset: &Arc<Dataset>, session: &LanceOptions) -> Result<WriteTransaction> {
+    let target = Target::for_change(Arc::clone(dataset), session, true).await?;
+    Ok(WriteTransaction::begin(&target))
+}
+
+pub(crate) async fn drop(
+    dataset: &Arc<Dataset>,
+    session: &LanceOptions,
+    name: &str,
+    if_exists: bool,
+) -> Result<()> {
     match exists(dataset, name).await? {
-        true => transaction::durable(dataset)
-            .await?
-            .drop_index(name)
-            .await
-            .at(dataset.uri()),
+        true => {
+            let transaction = begin(dataset, session).await?;
+            transaction.commit(Ok(DropIndex(name))).await.map(|_| ())
+        }
         false if if_exists => Ok(()),
         false => plan_err!("index '{name}' does not exist"),
     }
@@ -89,7 +110,8 @@ pub(crate) async fn drop(dataset: &Dataset, name: &str, if_exists: bool) -> Resu
 
 /// Adds the rows that were written since to one index, or to all.
 pub(crate) async fn optimize(
-    dataset: &Dataset,
+    dataset: &Arc<Dataset>,
+    session: &LanceOptions,
     name: Option<String>,
     mut options: StatementOptions,
 ) -> Result<()> {
@@ -117,18 +139,29 @@ pub(crate) async fn optimize(
     indexes.sort_by(|a, b| a.name.cmp(&b.name));
     indexes.dedup_by(|a, b| a.name == b.name);
 
-    let (mut writable, mut names) = (transaction::durable(dataset).await?, Vec::new());
-    for index in indexes {
-        match field_of_a_struct(dataset, &index) {
-            Some(column) => (Box::pin(rebuild(&mut writable, index, &column)).await).at(uri)?,
-            None => names.push(index.name),
+    let transaction = begin(dataset, session).await?;
+    let staged = async {
+        let (mut segments, mut names) = (NewSegments::on(dataset).await?, Vec::new());
+        for index in indexes {
+            let Some(column) = field_of_a_struct(dataset, &index) else {
+                names.push(index.name);
+                continue;
+            };
+            let mut run = DryRun::on(dataset, None).await?;
+            Box::pin(rebuild(&mut run.dataset, index, &column))
+                .await
+                .at(uri)?;
+            segments.add(&run, transaction.staged_files()).await?;
         }
-    }
-    if names.is_empty() {
-        return Ok(());
-    }
-    let how = how.index_names(names);
-    writable.optimize_indices(&how).await.at(uri)
+        if !names.is_empty() {
+            let (mut run, how) = (DryRun::on(dataset, None).await?, how.index_names(names));
+            run.dataset.optimize_indices(&how).await.at(uri)?;
+            segments.add(&run, transaction.staged_files()).await?;
+        }
+        Ok(segments)
+    };
+    let staged = staged.await;
+    transaction.commit(staged).await.map(|_| ())
 }
 
 /// The path of what `index` covers, if it is a scalar index on a field of a struct. When Lance starts

@@ -11,23 +11,25 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt64Array};
 use arrow::datatypes::{UInt32Type, UInt64Type};
 use arrow::row::{RowConverter, Rows, SortField};
 use datafusion::common::{Column, Result, not_impl_err, plan_err};
-use datafusion::dataframe::DataFrame;
-use datafusion::datasource::provider_as_source;
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
+use datafusion::logical_expr::Expr;
 use futures::TryStreamExt;
 use lance::Dataset;
-use lance::dataset::optimize::CompactionOptions;
-use lance::index::DatasetIndexExt;
+use lance::dataset::optimize::{CompactionMetrics, CompactionOptions};
 use lance_core::ROW_ADDR;
 use lance_table::format::Fragment;
 
-use super::compaction::compact;
-use crate::error::At;
+use super::check::check_files;
+use super::compaction::{Group, compact};
+use super::coverage::Coverage;
+use crate::error::Error;
 use crate::options::{parsed, positive};
 use crate::scan::ScanSource;
-use crate::table::{Layout, TableVersion, fragment_sizes, has_narrow_dictionary};
-use crate::transaction::Target;
+use crate::table::{Layout, fragment_sizes, has_narrow_dictionary};
+use crate::transaction::{Target, latest_of_same_table};
+
+/// How often groups are chosen, if other writers keep changing some of them.
+const ROUNDS: usize = 3;
 
 /// A fragment that is small, or has many deleted rows.
 struct Candidate<'a> {
@@ -50,37 +52,29 @@ struct LayoutBounds {
 
 type Bounds = (Vec<u8>, Vec<u8>);
 
-/// Compacts the table, and returns one row that counts what was removed and added.
+/// Compacts the table, which must have been opened at its latest version, and returns one row that
+/// counts what was removed and added.
 pub(crate) async fn optimize(
     state: &SessionState,
     source: &ScanSource,
     options: &HashMap<String, String>,
 ) -> Result<RecordBatch> {
     source.table().check_writable()?;
-    let dataset = source.table().latest().await?;
-    let target = Target::for_change(Arc::clone(&dataset), &source.options(state), false).await?;
-    if let Some(field) = target
-        .schema()
-        .fields()
-        .iter()
-        .find(|f| has_narrow_dictionary(f.data_type()))
-    {
-        return not_impl_err!(
-            "OPTIMIZE could make column \"{}\" unreadable, as its dictionary has keys of fewer than \
-             32 bits; copy the table with CREATE OR REPLACE TABLE instead",
-            field.name()
-        );
+    let mut dataset = Arc::clone(source.table().opened());
+    let mut metrics = CompactionMetrics::default();
+    for round in 1..=ROUNDS {
+        match Box::pin(optimize_once(state, source, &dataset, options)).await {
+            Ok((committed, is_complete)) => {
+                metrics += committed;
+                if is_complete {
+                    break;
+                }
+            }
+            Err(error) if !Error::is_conflict(&error) || round == ROUNDS => return Err(error),
+            Err(_) => {}
+        }
+        dataset = latest_of_same_table(&dataset).await?;
     }
-    let options = compaction_options(options, &target, state)?;
-    let mut candidates = candidates(&dataset, &options).await?;
-    if *target.layout() != Layout::default() && !candidates.is_empty() {
-        read_keys(state, source, &dataset, &target, &mut candidates).await?;
-    }
-    let groups = groups(&dataset, target.layout(), candidates, &options).await?;
-    let metrics = match groups.is_empty() {
-        true => Default::default(),
-        false => Box::pin(compact(&target, &dataset, groups, &options)).await?,
-    };
     let count = |count: usize| Arc::new(UInt64Array::from(vec![count as u64])) as ArrayRef;
     Ok(RecordBatch::try_from_iter([
         ("fragments_removed", count(metrics.fragments_removed)),
@@ -88,6 +82,51 @@ pub(crate) async fn optimize(
         ("files_removed", count(metrics.files_removed)),
         ("files_added", count(metrics.files_added)),
     ])?)
+}
+
+/// Returns what was committed, and whether that was all that had been planned.
+async fn optimize_once(
+    state: &SessionState,
+    source: &ScanSource,
+    dataset: &Arc<Dataset>,
+    options: &HashMap<String, String>,
+) -> Result<(CompactionMetrics, bool)> {
+    let target = Target::for_change(Arc::clone(dataset), &source.options(state), true).await?;
+    let mut fields = target.schema().fields().iter();
+    if let Some(field) = fields.find(|field| has_narrow_dictionary(field.data_type())) {
+        return not_impl_err!(
+            "OPTIMIZE could make column \"{}\" unreadable, as its dictionary has keys of fewer than \
+             32 bits; copy the table with CREATE OR REPLACE TABLE instead",
+            field.name()
+        );
+    }
+    let options = compaction_options(options, &target, state)?;
+    if options.defer_index_remap && dataset.manifest.uses_stable_row_ids() {
+        return plan_err!(
+            "defer_index_remap cannot be used on a table with stable row ids: release builds of \
+             Lance could not open the result"
+        );
+    }
+    let planned = async {
+        let coverage = Coverage::of(dataset, &options).await?;
+        let mut candidates = candidates(dataset, &options, &coverage).await?;
+        if *target.layout() != Layout::default() && !candidates.is_empty() {
+            read_keys(state, source, dataset, &target, &mut candidates).await?;
+        }
+        let groups = groups(dataset, target.layout(), candidates, &options, &coverage);
+        // The new files get new checksums, which would hide the damage.
+        if source.options(state).verify_checksums {
+            let copied = Vec::from_iter(groups.iter().flat_map(|group| group.fragments.clone()));
+            check_files(dataset, &copied, &[]).await?;
+        }
+        Ok(groups)
+    };
+    let planned: Result<Vec<Group>> = planned.await;
+    match planned {
+        Ok(groups) if groups.is_empty() => Ok((CompactionMetrics::default(), true)),
+        Ok(groups) => compact(&target, dataset, &groups, &options).await,
+        Err(error) => Err(target.explain(error).await),
+    }
 }
 
 fn compaction_options(
@@ -137,6 +176,7 @@ fn compaction_options(
 async fn candidates<'a>(
     dataset: &'a Arc<Dataset>,
     options: &CompactionOptions,
+    coverage: &Coverage,
 ) -> Result<Vec<Candidate<'a>>> {
     let (mut candidates, mut stretch) = (vec![], 0);
     for (fragment, size) in dataset
@@ -148,7 +188,8 @@ async fn candidates<'a>(
         let deleted = (physical - rows) as f32 / physical.max(1) as f32;
         let has_many_deletions =
             options.materialize_deletions && deleted > options.materialize_deletions_threshold;
-        if has_many_deletions || physical < options.target_rows_per_fragment {
+        let is_wanted = has_many_deletions || physical < options.target_rows_per_fragment;
+        if is_wanted && coverage.can_move(fragment) {
             candidates.push(Candidate {
                 fragment,
                 rows,
@@ -167,16 +208,15 @@ async fn candidates<'a>(
 async fn read_keys(
     state: &SessionState,
     source: &ScanSource,
-    dataset: &Dataset,
+    dataset: &Arc<Dataset>,
     target: &Target,
     candidates: &mut [Candidate<'_>],
 ) -> Result<()> {
+    let ids = Vec::from_iter(candidates.iter().map(|candidate| candidate.fragment.id));
     let pinned = source
-        .clone()
-        .at_version(TableVersion::Number(dataset.version_id()))
-        .await?;
-    let pinned = pinned.with_fragments(candidates.iter().map(|candidate| candidate.fragment.id));
-    let source = provider_as_source(Arc::new(pinned.with_system_columns(&[ROW_ADDR])?));
+        .pinned_to(dataset)
+        .with_fragments(ids)
+        .with_system_columns(&[ROW_ADDR])?;
     let (layout, columns) = target.layout().projected();
     let names = columns
         .iter()
@@ -184,12 +224,7 @@ async fn read_keys(
     let names = names
         .chain([ROW_ADDR])
         .map(|name| Expr::Column(Column::new_unqualified(name)));
-    let query = LogicalPlanBuilder::scan("stored", source, None)?
-        .project(names)?
-        .build()?;
-    let mut batches = DataFrame::new(state.clone(), query)
-        .execute_stream()
-        .await?;
+    let mut batches = pinned.query(state, names.collect(), None).await?;
     let mut found: HashMap<u64, LayoutBounds> = HashMap::new();
     while let Some(batch) = batches.try_next().await? {
         let partition_keys = layout.keys(&batch)?;
@@ -254,22 +289,16 @@ fn widen(bounds: &mut Option<Bounds>, keys: Option<&Rows>, rows: std::ops::Range
     }
 }
 
-/// The fragments to rewrite together, each group with the bucket of all its rows.
-async fn groups(
+fn groups(
     dataset: &Dataset,
     layout: &Layout,
     candidates: Vec<Candidate<'_>>,
     options: &CompactionOptions,
-) -> Result<Vec<(Vec<Fragment>, Option<u32>)>> {
-    let indexes = Box::pin(dataset.load_indices()).await.at(dataset.uri())?;
+    coverage: &Coverage,
+) -> Vec<Group> {
     let mut alike = BTreeMap::<_, Vec<Candidate<'_>>>::new();
     for mut candidate in candidates {
-        let covers =
-            |bitmap: &roaring::RoaringBitmap| bitmap.contains(candidate.fragment.id as u32);
-        let covered: Vec<_> = indexes
-            .iter()
-            .map(|index| index.fragment_bitmap.as_ref().map(covers))
-            .collect();
+        let covered = coverage.segments_over(candidate.fragment);
         let partition = match candidate.keys.partition.take() {
             Some((least, greatest)) if least == greatest => Some(least),
             // Fragments that mix partitions are joined only with each other.
@@ -292,8 +321,9 @@ async fn groups(
             .push(candidate);
     }
     // Lance moves indexes and row ids on the premise that rows keep their order.
-    let may_reorder =
-        indexes.is_empty() && !dataset.manifest.uses_stable_row_ids() && !options.defer_index_remap;
+    let may_reorder = !coverage.has_indexes
+        && !dataset.manifest.uses_stable_row_ids()
+        && !options.defer_index_remap;
     let mut chains: Vec<_> = alike
         .into_values()
         .flat_map(|alike| ordered_chains(alike, may_reorder))
@@ -309,11 +339,14 @@ async fn groups(
         for group in chain.split_inclusive(fills_a_fragment) {
             if group.len() > 1 || group[0].has_many_deletions {
                 let fragments = group.iter().map(|candidate| candidate.fragment.clone());
-                groups.push((fragments.collect(), group[0].keys.bucket));
+                groups.push(Group {
+                    fragments: fragments.collect(),
+                    bucket: group[0].keys.bucket,
+                });
             }
         }
     }
-    Ok(groups)
+    groups
 }
 
 /// Arranges `candidates` in lists that stay sorted when joined, unless some of them overlap.

@@ -12,19 +12,56 @@ use futures::TryStreamExt;
 use lance::Dataset;
 use lance::dataset::cleanup::CleanupPolicy;
 
+use super::bases::BaseFiles;
 use crate::error::{At, without_credentials};
 use crate::options::StatementOptions;
 use crate::stats;
+use crate::table::stores::Location;
+use crate::transaction::Lease;
 
 /// How long a version stays readable after it stopped being the latest, unless told otherwise.
 const DEFAULT_RETENTION: TimeDelta = TimeDelta::days(7);
 const MAX_SECONDS: i64 = 1_000 * 366 * 86_400;
 
-pub(crate) async fn run(dataset: &Arc<Dataset>, options: StatementOptions) -> Result<RecordBatch> {
+/// What a VACUUM removed.
+#[derive(Default)]
+pub(crate) struct Removed {
+    pub(super) versions: u64,
+    pub(super) data_files: u64,
+    pub(super) bytes: u64,
+}
+
+impl Removed {
+    pub(crate) fn to_row(&self) -> Result<RecordBatch> {
+        let number = |value| Arc::new(UInt64Array::from(vec![value])) as ArrayRef;
+        Ok(RecordBatch::try_from_iter([
+            ("versions_removed", number(self.versions)),
+            ("data_files_removed", number(self.data_files)),
+            ("bytes_removed", number(self.bytes)),
+        ])?)
+    }
+}
+
+pub(crate) async fn run(dataset: &Arc<Dataset>, options: StatementOptions) -> Result<Removed> {
+    let lease = Lease::for_cleanup(&Location::of(dataset).await?, dataset).await?;
+    let removed = Box::pin(clean(dataset, options)).await;
+    lease.release().await;
+    removed
+}
+
+async fn clean(dataset: &Arc<Dataset>, options: StatementOptions) -> Result<Removed> {
     let uri = dataset.uri();
     let policy = policy(dataset, options).await?;
+    let base_files = BaseFiles::of(dataset).await?;
     let removed = dataset.cleanup_with_policy(policy).await.at(uri)?;
-    forget_removed_files(dataset).await?;
+    let kept = BaseFiles::of(dataset).await?;
+    let mut unused = base_files.without(&kept);
+    // A branch may still use files that no version of the table names.
+    if unused.names().next().is_some() && !dataset.branches().list().await.at(uri)?.is_empty() {
+        unused = BaseFiles::default();
+    }
+    let (files, bytes) = unused.delete(dataset).await?;
+    forget_removed_files(dataset, &kept).await?;
     if removed.failed_deletes > 0 {
         return exec_err!(
             "VACUUM could not delete {} files of {}; it is safe to run again",
@@ -32,12 +69,11 @@ pub(crate) async fn run(dataset: &Arc<Dataset>, options: StatementOptions) -> Re
             without_credentials(uri)
         );
     }
-    let number = |value| Arc::new(UInt64Array::from(vec![value])) as ArrayRef;
-    Ok(RecordBatch::try_from_iter([
-        ("versions_removed", number(removed.old_versions)),
-        ("data_files_removed", number(removed.data_files_removed)),
-        ("bytes_removed", number(removed.bytes_removed)),
-    ])?)
+    Ok(Removed {
+        versions: removed.old_versions,
+        data_files: removed.data_files_removed + files,
+        bytes: removed.bytes_removed + bytes,
+    })
 }
 
 /// A version is removed only if every option given allows it.
@@ -93,7 +129,9 @@ async fn policy(dataset: &Dataset, mut options: StatementOptions) -> Result<Clea
 }
 
 /// Keeps the statistics of the files that are still stored, staged ones included.
-async fn forget_removed_files(dataset: &Dataset) -> Result<()> {
+async fn forget_removed_files(dataset: &Dataset, in_bases: &BaseFiles) -> Result<()> {
+    // A file is stored before its statistics are, so only those recorded by now can be outdated.
+    let recorded = stats::recorded_files(dataset).await?;
     let uri = dataset.uri();
     let store = dataset.object_store(None).await.at(uri)?;
     let stored = store
@@ -110,5 +148,9 @@ async fn forget_removed_files(dataset: &Dataset) -> Result<()> {
         .iter()
         .flat_map(|fragment| &fragment.files);
     kept.extend(files.map(|file| file.path.clone()));
-    stats::retain(dataset, &|file| kept.contains(file)).await
+    kept.extend(in_bases.names().cloned());
+    stats::retain(dataset, &|file| {
+        kept.contains(file) || !recorded.contains(file)
+    })
+    .await
 }

@@ -1,10 +1,12 @@
 //! Every kind of option: a session's, a table's and a statement's.
 
+mod isolation;
 mod session;
 mod statement;
 mod storage;
 mod write;
 
+pub use isolation::IsolationLevel;
 pub use session::LanceOptions;
 pub(crate) use statement::StatementOptions;
 pub(crate) use storage::check_storage_options;

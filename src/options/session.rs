@@ -3,6 +3,8 @@
 use datafusion::common::config::{ConfigExtension, ConfigOptions};
 use datafusion::common::extensions_options;
 
+use super::isolation::IsolationLevel;
+
 extensions_options! {
     /// How Lance tables are read and written.
     ///
@@ -25,6 +27,8 @@ extensions_options! {
         pub string_views: bool, default = true
         /// Sync a write's local files to the disk before it is acknowledged.
         pub sync_writes: bool, default = true
+        /// Which concurrent commits make UPDATE, DELETE and MERGE run again.
+        pub isolation_level: IsolationLevel, default = IsolationLevel::WriteSerializable
         /// Most partitions that one write may have.
         pub max_partitions: usize, default = 100_000
         /// Bytes of rows that a write holds back before it spills them to a temporary file.

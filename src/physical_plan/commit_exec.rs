@@ -12,9 +12,10 @@ use datafusion::physical_plan::{
 use lance::Dataset;
 
 use super::write_state::{
-    COUNT, WriteState, count_row, final_properties, fragments_from_rows, only_child, share_ledger,
+    COUNT, WriteState, count_row, final_properties, fragments_from_rows, only_child,
+    share_staged_files,
 };
-use crate::transaction::{Insertion, Mode, Part, StagedFiles, commit, publish, row_count};
+use crate::transaction::{Insertion, Mode, Part, WriteTransaction, row_count};
 
 #[derive(Debug, Clone)]
 pub(crate) struct LanceCommitExec {
@@ -36,36 +37,30 @@ impl LanceCommitExec {
     /// Returns the number of rows written, and a version that has them.
     pub(crate) async fn run(self, context: Arc<TaskContext>) -> Result<(u64, Arc<Dataset>)> {
         let target = self.state.target(&context).await?;
-        let mut ledger = StagedFiles::new(&target);
-        let context = match self.state {
-            WriteState::Planned(_) => share_ledger(&context, &ledger),
-            WriteState::Decoded(_) => context,
+        let (transaction, context, absent_through) = match &self.state {
+            WriteState::Planned(_) => {
+                let transaction = WriteTransaction::begin(&target);
+                let context = share_staged_files(&context, transaction.staged_files());
+                (transaction, context, None)
+            }
+            // This task may be a retry of one that has committed.
+            WriteState::Decoded(spec) => {
+                let read = spec.read_version.map_or(0, |read| read.version);
+                (WriteTransaction::resume(&target), context, Some(read))
+            }
         };
         let rows = collect(self.input, context).await;
-        let fragments = match rows.and_then(|rows| fragments_from_rows(&rows)) {
-            Ok(fragments) => fragments,
-            Err(error) => return ledger.settle(Err(error)).await,
-        };
-        let count = row_count(&fragments);
-        let dataset = match &self.state {
-            WriteState::Planned(_) => {
-                commit(&target, &mut Insertion::fresh(&target, fragments), ledger).await?
-            }
-            WriteState::Decoded(spec) => {
-                let part = Part {
-                    id: spec.id.clone(),
-                    fragments,
-                    absent_through: Some(spec.basis.map_or(0, |basis| basis.version)),
-                };
-                publish(
-                    &target,
-                    &spec.id,
-                    &mut Insertion::new(&target, vec![part]),
-                    &mut ledger,
-                )
-                .await?
-            }
-        };
+        let fragments = rows.and_then(|rows| fragments_from_rows(&rows));
+        let count = fragments.as_deref().map_or(0, row_count);
+        let insertion = fragments.map(|fragments| {
+            let part = Part {
+                id: target.spec.id.clone(),
+                fragments,
+                absent_through,
+            };
+            Insertion::new(&target, vec![part])
+        });
+        let (dataset, _) = transaction.commit(insertion).await?;
         Ok((count, dataset))
     }
 }

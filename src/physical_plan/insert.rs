@@ -35,7 +35,7 @@ pub(crate) async fn plan_insert(
     input: Plan,
     overwrite: bool,
 ) -> Result<Plan> {
-    let (dataset, was_read) = version_to_change(table, session).await?;
+    let (dataset, was_read) = table.version_to_change(session).await?;
     let location = Location::of(&dataset).await?;
     let scanned = scanned_version(&input, &location).await?;
     let definition = TableDefinition::new(input.schema());
@@ -80,19 +80,6 @@ pub(crate) async fn plan_write(
     });
     let pool = session.runtime_env().memory_pool.as_ref();
     Ok(Arc::new(plan_nodes(target.await?, input, pool)?))
-}
-
-/// The version of `table` that a statement writes to, and whether the statement has read it.
-pub(crate) async fn version_to_change(
-    table: &Table,
-    session: &dyn Session,
-) -> Result<(Arc<Dataset>, bool)> {
-    table.check_writable()?;
-    // Taking a snapshot here would count as a read when the same `DataFrame` is written again.
-    match table.was_read(session) {
-        true => Ok((table.snapshot(session).await?, true)),
-        false => Ok((table.latest().await?, false)),
-    }
 }
 
 pub(crate) fn check_bounded(input: &Plan) -> Result<()> {

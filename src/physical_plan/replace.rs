@@ -4,6 +4,7 @@
 //! stored rows that they replace are looked up only at commit, in the very version that the commit
 //! follows, so concurrent upserts all succeed and leave one row for each key.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -14,10 +15,8 @@ use datafusion::catalog::Session;
 use datafusion::common::{
     Column, DataFusionError, Result, internal_err, plan_datafusion_err, plan_err,
 };
-use datafusion::dataframe::DataFrame;
-use datafusion::datasource::provider_as_source;
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
-use datafusion::logical_expr::{Expr, LogicalPlanBuilder};
+use datafusion::logical_expr::Expr;
 use datafusion::physical_plan::ExecutionPlan;
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
@@ -30,13 +29,15 @@ use roaring::RoaringTreemap;
 
 use super::change_exec::{Action, LanceChangeExec, state_of};
 use super::input_order::InputOrder;
-use super::insert::{check_bounded, version_to_change};
+use super::insert::check_bounded;
 use super::replace_keys::ReplaceKeys;
 use crate::error::without_credentials;
 use crate::format::batch_bytes;
 use crate::scan::ScanSource;
-use crate::table::{TableVersion, primary_key};
-use crate::transaction::{Change, RowChange, StagedFiles, Target, commit};
+use crate::table::primary_key;
+use crate::transaction::{
+    Change, Dependency, RowChange, StagedFiles, Target, WriteTransaction, fragments_by_id,
+};
 use crate::writer::{
     Converter, FragmentWriter, RowIds, SpillBuffer, WriteMetrics, buffer_size, converted,
     cooperative, run_all,
@@ -53,7 +54,7 @@ pub(crate) async fn plan_replace(
     if source.fragments().is_some() {
         return plan_err!("REPLACE INTO needs the whole table, not some of its fragments");
     }
-    let (dataset, reads_target) = version_to_change(table, session).await?;
+    let (dataset, reads_target) = table.version_to_change(session).await?;
     let (names, uri) = (
         primary_key(dataset.schema()),
         without_credentials(table.uri()),
@@ -151,27 +152,20 @@ impl Action for Replace {
                 .into_iter()
                 .zip(winners)
                 .map(|(held, winners)| self.replay(held, winners));
-            let (rows, ledger) = (rows.collect(), StagedFiles::new(&self.target));
+            let (rows, transaction) = (rows.collect(), WriteTransaction::begin(&self.target));
             let staged = async {
-                FragmentWriter::new(&self.target, &ledger, context, metrics)
-                    .await?
-                    .run(rows, RowIds::New)
-                    .await
-            };
-            let added = match staged.await {
-                Ok(added) => added,
-                Err(error) => return ledger.settle(Err(error)).await,
-            };
-            commit(
-                &self.target,
-                &mut Staged {
+                let files = transaction.staged_files();
+                let writer = FragmentWriter::new(&self.target, files, context, metrics).await?;
+                Ok(Upsert {
                     replace: self,
                     keys,
-                    added,
-                },
-                ledger,
-            )
-            .await?;
+                    change: RowChange::new(writer.run(rows, RowIds::New).await?, None),
+                    searched: HashMap::new(),
+                    replaced: RoaringTreemap::new(),
+                })
+            };
+            let staged: Result<Upsert<'_>> = staged.await;
+            transaction.commit(staged).await?;
             Ok(count)
         })
     }
@@ -238,17 +232,14 @@ impl Replace {
         cooperative(Arc::clone(self.target.schema()), kept)
     }
 
-    /// The addresses of the rows in `dataset` that have one of `keys`.
+    /// The addresses of the rows in `fragments` of `dataset` that have one of `keys`.
     async fn stored_rows(
         &self,
-        dataset: &Dataset,
+        dataset: &Arc<Dataset>,
+        fragments: Vec<u64>,
         keys: &Mutex<ReplaceKeys>,
     ) -> Result<RoaringTreemap> {
-        let pinned = self
-            .source
-            .clone()
-            .at_version(TableVersion::Number(dataset.version_id()))
-            .await?;
+        let pinned = self.source.pinned_to(dataset).with_fragments(fragments);
         let names = Vec::from_iter(
             self.key
                 .iter()
@@ -262,14 +253,13 @@ impl Replace {
             column(first),
             pinned.table().schema().field_with_name(first)?.data_type(),
         )?;
-        let source = provider_as_source(Arc::new(pinned.with_system_columns(&[ROW_ADDR])?));
-        let query = LogicalPlanBuilder::scan("stored", source, None)?.filter(filter)?;
-        let query = query
-            .project(names.iter().chain([&ROW_ADDR]).map(|name| column(name)))?
-            .build()?;
-        let mut batches = DataFrame::new(self.state.clone(), query)
-            .execute_stream()
-            .await?;
+        let columns = names
+            .iter()
+            .chain([&ROW_ADDR])
+            .map(|name| column(name))
+            .collect();
+        let pinned = pinned.with_system_columns(&[ROW_ADDR])?;
+        let mut batches = pinned.query(&self.state, columns, Some(filter)).await?;
         let (mut found, types) = (RoaringTreemap::new(), self.key_types());
         while let Some(batch) = batches.try_next().await? {
             let stored = batch
@@ -287,29 +277,57 @@ impl Replace {
     }
 }
 
-struct Staged<'a> {
+struct Upsert<'a> {
     replace: &'a Replace,
     keys: Arc<Mutex<ReplaceKeys>>,
-    added: Vec<Fragment>,
+    change: RowChange,
+    /// The fragments as they were when they were last searched for the keys.
+    searched: HashMap<u64, Fragment>,
+    /// The rows that were found in them.
+    replaced: RoaringTreemap,
 }
 
-impl Change for Staged<'_> {
+impl Upsert<'_> {
+    /// Brings `replaced` up to date, reading only the fragments that are new or have changed.
+    async fn search(&mut self, latest: &Arc<Dataset>) -> Result<()> {
+        let fragments = fragments_by_id(latest);
+        self.searched
+            .retain(|id, searched| fragments.get(id) == Some(&&*searched));
+        let kept = self.replaced.bitmaps();
+        let kept = kept.filter(|(id, _)| self.searched.contains_key(&u64::from(*id)));
+        self.replaced = RoaringTreemap::from_bitmaps(kept.map(|(id, rows)| (id, rows.clone())));
+
+        let unseen = fragments
+            .keys()
+            .filter(|id| !self.searched.contains_key(id));
+        let unseen: Vec<u64> = unseen.copied().collect();
+        if !unseen.is_empty() {
+            self.replaced |= self.replace.stored_rows(latest, unseen, &self.keys).await?;
+        }
+        for (id, fragment) in fragments {
+            self.searched.entry(id).or_insert_with(|| fragment.clone());
+        }
+        Ok(())
+    }
+}
+
+impl Change for Upsert<'_> {
+    fn dependency(&self) -> Dependency {
+        self.replace.target.input_dependency()
+    }
+
     fn operation<'a>(
         &'a mut self,
-        latest: Option<&'a Arc<Dataset>>,
-        ledger: &'a StagedFiles,
+        latest: &'a Arc<Dataset>,
+        staged: &'a StagedFiles,
     ) -> BoxFuture<'a, Result<Option<Operation>>> {
         Box::pin(async move {
-            let Some(latest) = latest else {
-                return Ok(None);
-            };
-            self.replace.target.check_columns(latest)?;
-            let change = RowChange {
-                deleted: &self.replace.stored_rows(latest, &self.keys).await?,
-                added: &self.added,
-                changed_columns: None,
-            };
-            change.operation(&self.replace.target, latest, ledger).await
+            let target = &self.replace.target;
+            target.check_columns(latest)?;
+            self.search(latest).await?;
+            self.change
+                .operation(target, &self.replaced, latest, staged)
+                .await
         })
     }
 }

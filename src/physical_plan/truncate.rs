@@ -12,10 +12,9 @@ use lance::dataset::transaction::Operation;
 
 use super::change_exec::{Action, LanceChangeExec};
 use super::input_order::InputOrder;
-use super::insert::version_to_change;
 use crate::options::LanceOptions;
 use crate::table::{Table, fragment_sizes};
-use crate::transaction::{Change, StagedFiles, Target, commit};
+use crate::transaction::{Change, Dependency, StagedFiles, Target, WriteTransaction};
 use crate::writer::WriteMetrics;
 
 pub(crate) async fn plan_truncate(
@@ -23,7 +22,7 @@ pub(crate) async fn plan_truncate(
     table: &Table,
     options: &LanceOptions,
 ) -> Result<Arc<dyn ExecutionPlan>> {
-    let (dataset, _) = version_to_change(table, session).await?;
+    let (dataset, _) = table.version_to_change(session).await?;
     let target = Target::for_change(dataset, options, false).await?;
     Ok(Arc::new(LanceChangeExec::new(
         Truncate(target),
@@ -50,8 +49,8 @@ impl Action for Truncate {
         _: WriteMetrics,
     ) -> BoxFuture<'a, Result<u64>> {
         Box::pin(async move {
-            let mut change = RemoveAll { rows: 0 };
-            commit(&self.0, &mut change, StagedFiles::new(&self.0)).await?;
+            let transaction = WriteTransaction::begin(&self.0);
+            let (_, change) = transaction.commit(Ok(RemoveAll { rows: 0 })).await?;
             Ok(change.rows)
         })
     }
@@ -62,16 +61,20 @@ struct RemoveAll {
 }
 
 impl Change for RemoveAll {
+    fn dependency(&self) -> Dependency {
+        Dependency::Identity
+    }
+
     fn operation<'a>(
         &'a mut self,
-        latest: Option<&'a Arc<Dataset>>,
+        latest: &'a Arc<Dataset>,
         _: &'a StagedFiles,
     ) -> BoxFuture<'a, Result<Option<Operation>>> {
         Box::pin(async move {
             self.rows = 0;
-            let Some(latest) = latest.filter(|latest| !latest.fragments().is_empty()) else {
+            if latest.fragments().is_empty() {
                 return Ok(None);
-            };
+            }
             let sizes = fragment_sizes(latest).await?;
             self.rows = sizes
                 .iter()

@@ -27,7 +27,7 @@ use super::write_state::{
     FRAGMENTS, WriteState, final_properties, fragments_to_rows, only_child, shared_recorder,
 };
 use crate::table::Layout;
-use crate::transaction::StagedFiles;
+use crate::transaction::WriteTransaction;
 use crate::writer::{FragmentWriter, RowIds, WriteMetrics, for_staging, sorted};
 
 #[derive(Debug, Clone)]
@@ -114,9 +114,10 @@ impl LanceWriteExec {
 
     async fn write(self, partition: usize, context: Arc<TaskContext>) -> Result<RecordBatch> {
         let target = self.state.target(&context).await?;
-        let mut own = StagedFiles::new(&target);
+        let own = WriteTransaction::begin(&target);
         let staged = async {
-            let recorder = shared_recorder(&context)?.unwrap_or_else(|| own.recorder().clone());
+            let recorder =
+                shared_recorder(&context)?.unwrap_or_else(|| own.staged_files().recorder().clone());
             let partitions = match self.reads_all_partitions {
                 true => 0..self.input.output_partitioning().partition_count(),
                 false => partition..partition + 1,
@@ -139,11 +140,10 @@ impl LanceWriteExec {
                 true => writer.run(inputs, RowIds::New).await?,
                 false => writer.run_sorted(inputs, RowIds::New).await?,
             };
-            own.seal().await?;
             fragments_to_rows(partition, &fragments)
         };
         let staged = staged.await;
-        own.settle(staged).await
+        own.hand_over(staged).await
     }
 }
 

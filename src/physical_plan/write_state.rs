@@ -47,12 +47,12 @@ impl WriteState {
     }
 }
 
-/// How writers find the ledger of the commit node above them. It is weak because plans hold on to
-/// their context, and the ledger waits for every recorder to go.
-struct SharedLedger(WeakUnboundedSender<StagedFile>);
+/// How writers report their files to the commit node above them. It is weak because plans hold on to
+/// their context, and an abort waits for every recorder to go.
+struct SharedRecorder(WeakUnboundedSender<StagedFile>);
 
-pub(crate) fn share_ledger(context: &TaskContext, ledger: &StagedFiles) -> Arc<TaskContext> {
-    let shared = Arc::new(SharedLedger(ledger.recorder().downgrade()));
+pub(crate) fn share_staged_files(context: &TaskContext, staged: &StagedFiles) -> Arc<TaskContext> {
+    let shared = Arc::new(SharedRecorder(staged.recorder().downgrade()));
     with_config(
         context,
         context.session_config().clone().with_extension(shared),
@@ -74,7 +74,7 @@ pub(crate) fn with_config(context: &TaskContext, config: SessionConfig) -> Arc<T
 
 /// `None` if there is no commit node above, in this process.
 pub(crate) fn shared_recorder(context: &TaskContext) -> Result<Option<Recorder>> {
-    let shared = context.session_config().get_extension::<SharedLedger>();
+    let shared = context.session_config().get_extension::<SharedRecorder>();
     shared
         .map(|shared| shared.0.upgrade().ok_or_else(cancelled))
         .transpose()

@@ -411,6 +411,7 @@ impl ExecutionPlan for LanceScanExec {
         partition: usize,
         task: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
+        self.plan.query.release();
         let Some(share) = self.shares.get(partition) else {
             return internal_err!("the scan has no partition {partition}");
         };

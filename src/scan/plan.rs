@@ -18,7 +18,7 @@ use crate::format::decode::{MetadataCache, ReadColumn};
 use crate::stats::{
     ChecksumCache, ColumnStats, Facts, FragmentStats, Outcomes, Predicate, StatsCache, Zone,
 };
-use crate::table::{FragmentSize, StoredColumn, SystemColumn, fragment_sizes};
+use crate::table::{FragmentSize, QueryGuard, StoredColumn, SystemColumn, fragment_sizes};
 
 /// What the scans of one table keep between queries.
 #[derive(Debug, Default)]
@@ -35,6 +35,9 @@ pub(crate) struct ScanPlan {
     pub(crate) dataset: Arc<Dataset>,
     /// The version was asked for, so a write that reads it does not depend on later ones.
     pub(crate) is_pinned: bool,
+    pub(crate) query: QueryGuard,
+    /// The filters as the provider got them. A change checks newer rows against them.
+    pub(crate) logical_filters: Arc<[Expr]>,
     pub(crate) spec: ScanSpec,
     pub(crate) access: Arc<AccessPlan>,
     /// Statistics show that every row of `access` passes the filters.
@@ -111,6 +114,8 @@ impl ScanPlan {
             all_rows_match: spec.filters.is_empty(),
             dataset,
             is_pinned: false,
+            query: QueryGuard::default(),
+            logical_filters: Arc::default(),
             spec,
             access: Arc::default(),
             sample: None,

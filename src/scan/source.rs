@@ -7,13 +7,17 @@ use std::sync::Arc;
 use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::{DFSchema, plan_datafusion_err, plan_err};
+use datafusion::dataframe::DataFrame;
+use datafusion::datasource::provider_as_source;
 use datafusion::error::Result;
+use datafusion::execution::{SendableRecordBatchStream, SessionState};
 use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::logical_expr::{Expr, LogicalPlanBuilder, TableProviderFilterPushDown, TableType};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_plan::ExecutionPlan;
 use lance::Dataset;
+use parking_lot::Mutex;
 use roaring::RoaringBitmap;
 
 use super::exec::LanceScanExec;
@@ -23,7 +27,7 @@ use super::tasks::ScanTasks;
 use crate::error::without_credentials;
 use crate::forward::forward_async;
 use crate::options::LanceOptions;
-use crate::table::{SystemColumn, Table, TableVersion};
+use crate::table::{SystemColumn, Table, TableIdentity, TableVersion};
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -35,25 +39,51 @@ pub(crate) struct ScanSource {
     system_columns: Vec<SystemColumn>,
     options: Option<LanceOptions>,
     fragments: Option<Arc<RoaringBitmap>>,
-    caches: Arc<ScanCaches>,
+    caches: Arc<Mutex<(TableIdentity, Arc<ScanCaches>)>>,
 }
 
 impl ScanSource {
     pub(crate) fn new(dataset: Arc<Dataset>) -> Self {
-        let table = Table::new(dataset, false, LanceOptions::default().string_views);
+        let table = Table::new(dataset, LanceOptions::default().string_views);
         Self {
             schema: Arc::clone(table.schema()),
+            caches: Arc::new(Mutex::new((table.identity(), Arc::default()))),
             table,
             system_columns: Vec::new(),
             options: None,
             fragments: None,
-            caches: Arc::default(),
         }
     }
 
     pub(crate) async fn at_version(self, version: TableVersion) -> Result<Self> {
         let table = self.table.at_version(version).await?;
         Ok(self.with_table(table))
+    }
+
+    /// The same source at `dataset`, a version of its table that the caller has open.
+    pub(crate) fn pinned_to(&self, dataset: &Arc<Dataset>) -> Self {
+        self.clone().with_table(self.table.pinned_to(dataset))
+    }
+
+    pub(crate) fn in_folder(self) -> Self {
+        let table = self.table.clone().in_folder();
+        Self { table, ..self }
+    }
+
+    /// Runs `SELECT columns FROM self WHERE filter`.
+    pub(crate) async fn query(
+        self,
+        state: &SessionState,
+        columns: Vec<Expr>,
+        filter: Option<Expr>,
+    ) -> Result<SendableRecordBatchStream> {
+        let mut rows =
+            LogicalPlanBuilder::scan("stored", provider_as_source(Arc::new(self)), None)?;
+        if let Some(filter) = filter {
+            rows = rows.filter(filter)?;
+        }
+        let frame = DataFrame::new(state.clone(), rows.project(columns)?.build()?);
+        Box::pin(frame.execute_stream()).await
     }
 
     pub(crate) fn with_options(self, options: LanceOptions) -> Self {
@@ -117,8 +147,13 @@ impl ScanSource {
         &self.table
     }
 
-    pub(crate) fn caches(&self) -> &Arc<ScanCaches> {
-        &self.caches
+    /// The caches for the table with this `identity`. Those of an earlier table are dropped.
+    pub(crate) fn caches(&self, identity: TableIdentity) -> Arc<ScanCaches> {
+        let mut caches = self.caches.lock();
+        if caches.0 != identity {
+            *caches = (identity, Arc::default());
+        }
+        Arc::clone(&caches.1)
     }
 
     pub(crate) fn fragments(&self) -> Option<&RoaringBitmap> {
@@ -172,16 +207,18 @@ impl ScanSource {
             limit,
             self.options(session),
         )?;
-        let dataset = self.table.snapshot(session).await?;
+        let (snapshot, guard) = self.table.snapshot(session).await?;
         let mut plan = ScanPlan::new(
-            dataset,
-            Arc::clone(&self.caches),
+            snapshot.dataset,
+            self.caches(snapshot.identity),
             spec,
             filters,
             self.fragments(),
         )
         .await?;
         plan.is_pinned = self.table.is_pinned();
+        plan.query = guard;
+        plan.logical_filters = filters.into();
         Ok(plan)
     }
 

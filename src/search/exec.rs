@@ -28,6 +28,7 @@ use super::rank::{Hit, rank};
 use super::read::RowReader;
 use crate::error::without_credentials;
 use crate::scan::ScanCaches;
+use crate::table::QueryGuard;
 
 /// Gives the best rows of a search, best first, in one partition.
 #[derive(Clone)]
@@ -35,6 +36,7 @@ pub(crate) struct SearchExec {
     pub(crate) dataset: Arc<Dataset>,
     pub(crate) search: Search,
     pub(crate) verify_checksums: bool,
+    pub(super) query: QueryGuard,
     /// Gives the `_rowid` of each candidate row. Without it, every row is a candidate.
     prefilter: Option<Arc<dyn ExecutionPlan>>,
     caches: Arc<ScanCaches>,
@@ -61,6 +63,7 @@ impl SearchExec {
             dataset,
             search,
             verify_checksums: false,
+            query: QueryGuard::default(),
             prefilter,
             caches,
             properties: Arc::new(properties),
@@ -193,6 +196,7 @@ impl ExecutionPlan for SearchExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
+        self.query.release();
         let batch_size = context.session_config().batch_size().max(1);
         let metrics = Arc::new(BaselineMetrics::new(&self.metrics, partition));
         let mut reader = RowReader {

@@ -51,15 +51,16 @@ impl SearchTable {
         filters: &[Expr],
         _limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let dataset = self.table.table().snapshot(session).await?;
-        self.search.check(dataset.schema())?;
+        let (snapshot, query) = self.table.table().snapshot(session).await?;
+        self.search.check(snapshot.dataset.schema())?;
         let schema = match projection {
             Some(columns) => Arc::new(self.schema.project(columns)?),
             None => self.schema(),
         };
         let prefilter = self.plan_prefilter(session, filters).await?;
-        let (caches, search) = (Arc::clone(self.table.caches()), self.search.clone());
-        let mut node = SearchExec::new(dataset, caches, search, schema, prefilter);
+        let (caches, search) = (self.table.caches(snapshot.identity), self.search.clone());
+        let mut node = SearchExec::new(snapshot.dataset, caches, search, schema, prefilter);
+        node.query = query;
         node.verify_checksums = self.table.options(session).verify_checksums;
         Ok(Arc::new(node))
     }

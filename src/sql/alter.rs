@@ -42,6 +42,11 @@ async fn apply(
     change: ColumnChange,
 ) -> Result<()> {
     let name = |column: &Ident| expressions::name(state, column.clone());
+    let existing =
+        |update: &SchemaUpdate<'_>, column: &Ident| match update.has_column(&name(column)) {
+            true => Ok(name(column)),
+            false => plan_err!("the table has no column '{}'", column.value),
+        };
     match change {
         ColumnChange::Add {
             column,
@@ -56,13 +61,16 @@ async fn apply(
             if if_exists && !update.has_column(&name(&column)) {
                 return Ok(());
             }
-            update.drop_column(&name(&column))
+            update.drop_column(&existing(update, &column)?)
         }
-        ColumnChange::Rename { column, to } => update.rename(&name(&column), name(&to)),
+        ColumnChange::Rename { column, to } => {
+            update.rename(&existing(update, &column)?, name(&to))
+        }
         ColumnChange::SetNullable { column, nullable } => {
-            update.set_nullable(&name(&column), nullable)
+            update.set_nullable(&existing(update, &column)?, nullable)
         }
         ColumnChange::Retype { column, to, using } => {
+            existing(update, &column)?;
             let column = ColumnDef {
                 name: column,
                 data_type: to,

@@ -51,14 +51,29 @@ pub(super) async fn run(
     allowed: SQLOptions,
 ) -> Result<Option<RecordBatch>> {
     let writes = action.authorize(allowed)?;
-    let table = catalog::table(state, name).await?;
+    let table = catalog::table(state, name).await;
+    if let Action::Vacuum(options) = &action
+        && let Some(schema) = catalog::lance_schema(state, name)
+    {
+        schema.folder().clear_dropped().await?;
+        let unverified = options.clone().flag("delete_unverified")?.unwrap_or(false);
+        if table.is_err()
+            && let Some(removed) = schema
+                .folder()
+                .clear_remains(name.table(), unverified)
+                .await?
+        {
+            return removed.to_row().map(Some);
+        }
+    }
+    let table = table?;
     let table = match table.table().is_pinned() {
         true if writes => return plan_err!("'{name}' is pinned to a version, so it is read-only"),
         true => table,
         // The columns that count are those of now, not those that the table was registered with.
         false => table.at_version(TableVersion::Latest).await?,
     };
-    let dataset = table.table().opened();
+    let (dataset, session) = (table.table().opened(), &table.source().options(state));
 
     match action {
         Action::Analyze => {
@@ -78,7 +93,7 @@ pub(super) async fn run(
             .await
             .map(Some);
         }
-        Action::Vacuum(options) => return vacuum::run(dataset, options).await.map(Some),
+        Action::Vacuum(options) => return vacuum::run(dataset, options).await?.to_row().map(Some),
         Action::ShowIndexes => return indexes::show(dataset).await.map(Some),
         Action::CreateTag {
             name,
@@ -104,13 +119,17 @@ pub(super) async fn run(
                 kind: index.kind,
                 options: index.options,
             };
-            indexes::create(dataset, index).await?
+            indexes::create(dataset, session, index).await?
         }
-        Action::DropIndex { name, if_exists } => indexes::drop(dataset, &name, if_exists).await?,
-        Action::OptimizeIndexes(name, options) => indexes::optimize(dataset, name, options).await?,
+        Action::DropIndex { name, if_exists } => {
+            indexes::drop(dataset, session, &name, if_exists).await?
+        }
+        Action::OptimizeIndexes(name, options) => {
+            indexes::optimize(dataset, session, name, options).await?
+        }
         Action::Restore(version) => {
             let old = dataset_at(state, &table, &version).await?;
-            versions::restore(dataset, &old, &LanceOptions::of(state.config_options())).await?;
+            versions::restore(dataset, &old, session).await?;
             register_again(state, name, table).await?;
         }
         Action::AlterColumns(changes) => {
@@ -164,7 +183,10 @@ pub(super) async fn drop_index_anywhere(
     match owners.as_slice() {
         [] if if_exists => Ok(()),
         [] => plan_err!("index '{index}' does not exist"),
-        [(_, dataset)] => indexes::drop(dataset, index, if_exists).await,
+        [(_, dataset)] => {
+            let session = LanceOptions::of(state.config_options());
+            indexes::drop(dataset, &session, index, if_exists).await
+        }
         [(first, _), (second, _), ..] => {
             plan_err!("both '{first}' and '{second}' have an index '{index}'; say which with ON")
         }

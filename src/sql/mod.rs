@@ -147,10 +147,15 @@ async fn through_datafusion(
     DeepDefinitions::note(&state, limits::check_plan(&plan)?);
 
     match &plan {
-        LogicalPlan::Ddl(DdlStatement::DropTable(DropTable { name, .. })) => {
+        LogicalPlan::Ddl(DdlStatement::DropTable(DropTable {
+            name, if_exists, ..
+        })) => {
             if let Some(schema) = tables::owner(&state, name).await? {
                 schema.delete(name.table()).await?;
                 return empty_frame(context);
+            }
+            if *if_exists && let Some(schema) = catalog::lance_schema(&state, name) {
+                schema.folder().clear_remains(name.table(), false).await?;
             }
             if catalog::is_path(name.table()) && !context.table_exist(name.clone())? {
                 return plan_err!(

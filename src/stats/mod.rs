@@ -27,5 +27,5 @@ pub(crate) use checksums::ChecksumCache;
 pub(crate) use collect::{FileStats, StatsCollector};
 pub(crate) use column::{Bucket, ColumnStats};
 pub(crate) use predicate::{Facts, Outcomes, Predicate};
-pub(crate) use store::{record, retain, retain_in};
+pub(crate) use store::{record, recorded_files, retain, retain_in};
 pub(crate) use zone::{ZONE_ROWS, Zone, zone_rows, zones_of};

@@ -3,7 +3,7 @@
 //! Packs never change. A writer merges the small ones into its own, and deletes them only after
 //! that is stored, so an entry is always in some pack and the packs stay few.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -49,6 +49,14 @@ pub(crate) async fn record(store: &ObjectStore, root: &Path, files: Vec<FileStat
         merge.add(file.columns);
     }
     merge.replace_inputs(store, root).await
+}
+
+/// The names of the data files that have statistics.
+pub(crate) async fn recorded_files(dataset: &Dataset) -> Result<HashSet<String>> {
+    let (store, root) = folder_of(dataset).await?;
+    let packs = list(&store, &root).await?;
+    let merge = Merge::read(&store, packs.iter().collect()).await;
+    Ok(merge.files.keys().map(|file| file.name.clone()).collect())
 }
 
 /// Drops the statistics of the data files whose names `keep` rejects.

@@ -1,20 +1,19 @@
 //! Chooses the version of a dataset that a query reads.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::Session;
-use datafusion::common::alias::AliasGenerator;
-use datafusion::common::plan_err;
-use datafusion::error::Result;
+use datafusion::common::{plan_datafusion_err, plan_err};
+use datafusion::error::{DataFusionError, Result};
 use lance::Dataset;
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
 
+use super::query::{Queries, QueryGuard};
 use super::schema::sql_field;
-use super::stores;
-use crate::error::{At, without_credentials};
+use super::snapshot::{Snapshot, TableIdentity};
+use crate::error::{At, Error, without_credentials};
 
 /// The version of a dataset that a table shows.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -32,64 +31,80 @@ pub enum TableVersion {
 /// A location, a pin and the schema that the table was registered with.
 #[derive(Debug, Clone)]
 pub(crate) struct Table {
-    opened: Arc<Dataset>,
+    opened: Snapshot,
     schema: SchemaRef,
     string_views: bool,
     pinned: bool,
-    seen: Arc<Mutex<Seen>>,
+    /// It was looked up in a folder, which gives each statement the current columns.
+    from_folder: bool,
+    shared: Arc<Shared>,
 }
 
+/// What the clones of a table share.
 #[derive(Debug)]
-struct Seen {
+struct Shared {
     /// Refreshing from here spares reading a manifest that has not changed.
-    newest: Arc<Dataset>,
-    queries: Vec<QueryVersion>,
+    newest: Mutex<Snapshot>,
+    queries: Queries,
 }
 
-/// DataFusion makes a new alias generator for each query, so its address identifies the query.
-#[derive(Debug)]
-struct QueryVersion {
-    query: Weak<AliasGenerator>,
-    dataset: Arc<OnceCell<Arc<Dataset>>>,
+fn sql_schema(dataset: &Dataset, string_views: bool) -> SchemaRef {
+    let stored = dataset.schema();
+    let fields = stored.fields.iter();
+    let fields: Vec<_> = fields.map(|field| sql_field(field, string_views)).collect();
+    Arc::new(Schema::new_with_metadata(fields, stored.metadata.clone()))
 }
 
 impl Table {
-    pub(crate) fn new(dataset: Arc<Dataset>, pinned: bool, string_views: bool) -> Self {
-        let seen = Seen {
-            newest: Arc::clone(&dataset),
-            queries: Vec::new(),
+    pub(crate) fn new(dataset: Arc<Dataset>, string_views: bool) -> Self {
+        let opened = Snapshot::new(dataset);
+        let shared = Shared {
+            newest: Mutex::new(opened.clone()),
+            queries: Queries::default(),
         };
-        let stored = dataset.schema();
-        let fields = stored.fields.iter();
-        let fields: Vec<_> = fields.map(|field| sql_field(field, string_views)).collect();
         Self {
-            schema: Arc::new(Schema::new_with_metadata(fields, stored.metadata.clone())),
-            opened: dataset,
+            schema: sql_schema(&opened.dataset, string_views),
+            opened,
             string_views,
-            pinned,
-            seen: Arc::new(Mutex::new(seen)),
+            pinned: false,
+            from_folder: false,
+            shared: Arc::new(shared),
         }
     }
 
     /// The same dataset at `version`, with the schema that it has there.
     pub(crate) async fn at_version(&self, version: TableVersion) -> Result<Self> {
-        let pinned = version != TableVersion::Latest;
-        let dataset = match version {
-            TableVersion::Latest => self.newest().await?,
+        let dataset = &self.opened.dataset;
+        let found = match version {
+            TableVersion::Latest => return Ok(self.reopened(self.newest().await?, false)),
             TableVersion::Number(number) => {
-                let found = self.opened.checkout_version(number).await;
-                Arc::new(found.at(format!("version {number} of {}", self.uri()))?)
+                let found = dataset.checkout_version(number).await;
+                found.at(format!("version {number} of {}", self.uri()))?
             }
-            TableVersion::Tag(tag) => {
-                let found = self.opened.checkout_version(tag.as_str()).await;
-                Arc::new(found.at(self.uri())?)
-            }
+            TableVersion::Tag(tag) => dataset
+                .checkout_version(tag.as_str())
+                .await
+                .at(self.uri())?,
         };
-        let mut table = Self::new(dataset, pinned, self.string_views);
-        if !pinned {
-            table.seen = Arc::clone(&self.seen);
+        Ok(self.reopened(self.opened.checked_out(found).await, true))
+    }
+
+    /// The table pinned to `dataset`, a version of it that the caller has open.
+    pub(crate) fn pinned_to(&self, dataset: &Arc<Dataset>) -> Self {
+        let snapshot = Snapshot {
+            dataset: Arc::clone(dataset),
+            identity: self.shared.newest.lock().identity,
+        };
+        self.reopened(snapshot, true)
+    }
+
+    fn reopened(&self, opened: Snapshot, pinned: bool) -> Self {
+        Self {
+            schema: sql_schema(&opened.dataset, self.string_views),
+            opened,
+            pinned,
+            ..self.clone()
         }
-        Ok(table)
     }
 
     pub(crate) fn with_string_views(self, string_views: bool) -> Self {
@@ -97,13 +112,21 @@ impl Table {
             return self;
         }
         Self {
-            seen: self.seen,
-            ..Self::new(self.opened, self.pinned, string_views)
+            schema: sql_schema(&self.opened.dataset, string_views),
+            string_views,
+            ..self
+        }
+    }
+
+    pub(crate) fn in_folder(self) -> Self {
+        Self {
+            from_folder: true,
+            ..self
         }
     }
 
     pub(crate) fn uri(&self) -> &str {
-        self.opened.uri()
+        self.opened.dataset.uri()
     }
 
     /// The columns as SQL sees them.
@@ -129,62 +152,72 @@ impl Table {
 
     /// The version that the schema was taken from.
     pub(crate) fn opened(&self) -> &Arc<Dataset> {
-        &self.opened
+        &self.opened.dataset
+    }
+
+    /// The identity of the table that the schema was taken from.
+    pub(crate) fn identity(&self) -> TableIdentity {
+        self.opened.identity
     }
 
     /// The newest version, or the pinned one. It still has every registered column.
     pub(crate) async fn latest(&self) -> Result<Arc<Dataset>> {
         if self.pinned {
-            return Ok(Arc::clone(&self.opened));
+            return Ok(Arc::clone(self.opened()));
         }
-        let dataset = self.newest().await?;
+        let dataset = self.newest().await?.dataset;
         self.check_columns(&dataset)?;
         Ok(dataset)
     }
 
-    /// Like [`Self::latest`], but every call made for one query gets the same version.
-    pub(crate) async fn snapshot(&self, session: &dyn Session) -> Result<Arc<Dataset>> {
+    /// Like [`Self::latest`], but every scan of one query gets the same version. The scan's plan
+    /// node has to keep the guard.
+    pub(crate) async fn snapshot(&self, session: &dyn Session) -> Result<(Snapshot, QueryGuard)> {
         if self.pinned {
-            return Ok(Arc::clone(&self.opened));
+            return Ok((self.opened.clone(), QueryGuard::default()));
         }
-        let query = Arc::downgrade(&session.execution_props().alias_generator);
-        let cell = {
-            let queries = &mut self.seen.lock().queries;
-            queries.retain(|known| known.query.strong_count() > 0);
-            match queries.iter().find(|known| known.query.ptr_eq(&query)) {
-                Some(known) => Arc::clone(&known.dataset),
-                None => {
-                    let cell = Arc::default();
-                    let dataset = Arc::clone(&cell);
-                    queries.push(QueryVersion { query, dataset });
-                    cell
-                }
+        let latest = Box::pin(self.newest());
+        let (snapshot, guard) = self.shared.queries.snapshot(session, latest).await?;
+        self.check_columns(&snapshot.dataset)?;
+        Ok((snapshot, guard))
+    }
+
+    /// The version that a statement writes to, and whether its query has read it.
+    pub(crate) async fn version_to_change(
+        &self,
+        session: &dyn Session,
+    ) -> Result<(Arc<Dataset>, bool)> {
+        self.check_writable()?;
+        match self.shared.queries.taken(session) {
+            Some(Snapshot { dataset, .. }) => {
+                self.check_columns(&dataset).map(|()| (dataset, true))
             }
-        };
-        let dataset = cell.get_or_try_init(|| self.newest()).await?;
-        self.check_columns(dataset)?;
-        Ok(Arc::clone(dataset))
-    }
-
-    /// Whether the query that `session` plans has taken a snapshot.
-    pub(crate) fn was_read(&self, session: &dyn Session) -> bool {
-        let query = Arc::downgrade(&session.execution_props().alias_generator);
-        let seen = self.seen.lock();
-        seen.queries.iter().any(|known| known.query.ptr_eq(&query))
-    }
-
-    async fn newest(&self) -> Result<Arc<Dataset>> {
-        let known = Arc::clone(&self.seen.lock().newest);
-        let dataset = stores::latest(&known).await?;
-        if Arc::ptr_eq(&dataset.manifest, &known.manifest) {
-            return Ok(known);
+            None => Ok((self.latest().await?, false)),
         }
-        self.seen.lock().newest = Arc::clone(&dataset);
-        Ok(dataset)
+    }
+
+    async fn newest(&self) -> Result<Snapshot> {
+        let known = self.shared.newest.lock().clone();
+        let newest = known.refresh().await?;
+        *self.shared.newest.lock() = newest.clone();
+        Ok(newest)
+    }
+
+    /// The error for a `change` to the columns since this table took its schema.
+    pub(crate) fn columns_changed(&self, change: &str) -> DataFusionError {
+        if self.from_folder {
+            let reason = format!(
+                "{change} since this statement, or a view that it reads, was planned; run the \
+                 statement or create the view again"
+            );
+            return Error::conflict(self.uri(), reason);
+        }
+        let uri = without_credentials(self.uri());
+        plan_datafusion_err!("{uri}: {change} since the table was registered; register it again")
     }
 
     fn check_columns(&self, dataset: &Dataset) -> Result<()> {
-        if Arc::ptr_eq(&dataset.manifest, &self.opened.manifest) {
+        if Arc::ptr_eq(&dataset.manifest, &self.opened().manifest) {
             return Ok(());
         }
         let stored = dataset.schema().fields.iter();
@@ -205,11 +238,8 @@ impl Table {
                 }
                 Some(_) => continue,
             };
-            return plan_err!(
-                "column \"{}\" of {} {change} after the table was registered; register it again",
-                registered.name(),
-                without_credentials(self.uri())
-            );
+            let name = registered.name();
+            return Err(self.columns_changed(&format!("column \"{name}\" {change}")));
         }
         Ok(())
     }

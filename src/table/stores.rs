@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
 use datafusion::execution::runtime_env::RuntimeEnv;
-use futures::TryStreamExt;
+use futures::{Stream, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::builder::DatasetBuilder;
 use lance::dataset::{DEFAULT_INDEX_CACHE_SIZE, DEFAULT_METADATA_CACHE_SIZE, WriteParams};
@@ -17,14 +17,21 @@ use lance::session::Session;
 use lance_io::object_store::{
     ObjectStore, ObjectStoreParams, ObjectStoreRegistry, StorageOptionsAccessor, uri_to_url,
 };
+use lance_object_store::ObjectMeta;
 use lance_object_store::path::Path;
 use lance_table::io::commit::{
     CommitHandler, ConditionalPutCommitHandler, ManifestNamingScheme, commit_handler_from_url,
+    uses_version_hint,
 };
 use lance_table::io::manifest::read_manifest;
 
 use super::registered_store::RegisteredProvider;
+use super::snapshot::ReadVersion;
 use crate::error::{At, Error, without_credentials};
+
+pub(crate) const VERSIONS_DIR: &str = "_versions";
+/// How often to look again when cleanup removes the newest manifest before it has been read.
+const LOOKUPS: usize = 10;
 
 /// A folder in a store, which may or may not hold a dataset.
 #[derive(Clone)]
@@ -126,7 +133,32 @@ impl Location {
         }
     }
 
+    /// Whether there is a dataset here, even one that is too damaged to open.
+    pub(crate) async fn has_manifest(&self) -> Result<bool> {
+        let mut manifests = std::pin::pin!(self.manifests());
+        Ok(manifests.try_next().await.at(&self.uri)?.is_some())
+    }
+
+    /// Each manifest with its version, in no order.
+    fn manifests(&self) -> impl Stream<Item = lance::Result<(u64, ObjectMeta)>> + Send + use<> {
+        let files = self.store.list(Some(self.root.clone().join(VERSIONS_DIR)));
+        files.try_filter_map(|file| async move {
+            let version = file.location.filename().and_then(manifest_version);
+            Ok(version.map(|version| (version, file)))
+        })
+    }
+
     async fn load(&self) -> lance::Result<Dataset> {
+        for _ in 1..LOOKUPS {
+            match self.load_once().await {
+                Err(error) if is_missing(&error) && self.has_manifest().await.unwrap_or(true) => {}
+                loaded => return loaded,
+            }
+        }
+        self.load_once().await
+    }
+
+    async fn load_once(&self) -> lance::Result<Dataset> {
         let mut builder = DatasetBuilder::from_uri(&self.uri)
             .with_store_params(self.params.clone())
             .with_session(Arc::clone(&self.session));
@@ -136,7 +168,11 @@ impl Location {
         for (base, params) in self.base_params.iter().flatten() {
             builder = builder.with_base_store_params(base, params.clone());
         }
-        Box::pin(builder.load()).await
+        let dataset = Box::pin(builder.load()).await?;
+        match trusts_version_hint(&self.store) {
+            true => load_latest(&dataset).await,
+            false => Ok(dataset),
+        }
     }
 
     /// Turns a failure to load the newest version into an error that says how to recover, if the
@@ -155,21 +191,7 @@ impl Location {
     }
 
     async fn damaged_manifest(&self) -> Option<String> {
-        let folder = self.root.clone().join("_versions");
-        let listed: Vec<_> = self
-            .store
-            .inner
-            .list(Some(&folder))
-            .try_collect()
-            .await
-            .ok()?;
-        let mut manifests: Vec<_> = (listed.into_iter())
-            .filter_map(|file| {
-                let name = file.location.filename()?;
-                let version = ManifestNamingScheme::detect_scheme(name)?.parse_version(name)?;
-                Some((version, file))
-            })
-            .collect();
+        let mut manifests: Vec<_> = self.manifests().try_collect().await.ok()?;
         manifests.sort_by_key(|(version, _)| std::cmp::Reverse(*version));
         let newest = &manifests.first()?.1.location;
         for (version, file) in &manifests {
@@ -219,12 +241,91 @@ pub(crate) async fn latest(dataset: &Dataset) -> Result<Arc<Dataset>> {
 
 /// The newest version of an open dataset, or `None` if the dataset has been removed.
 pub(crate) async fn latest_if_any(dataset: &Dataset) -> Result<Option<Arc<Dataset>>> {
-    let mut latest = dataset.clone();
-    match Box::pin(latest.checkout_latest()).await {
-        Ok(()) => Ok(Some(Arc::new(latest))),
-        Err(lance::Error::DatasetNotFound { .. } | lance::Error::NotFound { .. }) => Ok(None),
-        Err(error) => Err(Location::of(dataset).await?.explain(error).await),
+    let mut lookups = 0;
+    loop {
+        lookups += 1;
+        let error = match load_latest(dataset).await {
+            Ok(latest) => return Ok(Some(Arc::new(latest))),
+            Err(error) => error,
+        };
+        let location = Location::of(dataset).await?;
+        if !is_missing(&error) || lookups == LOOKUPS {
+            return Err(location.explain(error).await);
+        }
+        if !location.has_manifest().await? {
+            return Ok(None);
+        }
     }
+}
+
+async fn load_latest(dataset: &Dataset) -> lance::Result<Dataset> {
+    let store = dataset.object_store(None).await?;
+    if !trusts_version_hint(&store) {
+        let mut latest = dataset.clone();
+        Box::pin(latest.checkout_latest()).await?;
+        return Ok(latest);
+    }
+    match dataset.version_refs().await?.last() {
+        Some(latest) => Box::pin(dataset.checkout_version(latest.version)).await,
+        None => {
+            let uri = without_credentials(dataset.uri());
+            Err(lance::Error::dataset_not_found(
+                uri,
+                "it has no version".into(),
+            ))
+        }
+    }
+}
+
+/// On a store that does not list in order, Lance 14's `current_manifest_path` counts up from a hint
+/// until a version is missing. Not every client updates the hint, so that can end at a tagged
+/// version that cleanup has left behind. There we list the versions instead.
+fn trusts_version_hint(store: &ObjectStore) -> bool {
+    !store.has_direct_local_paths() && uses_version_hint(store)
+}
+
+/// What is stored as `version` in the place of `dataset`, or `None` if nothing is.
+pub(crate) async fn stored_version(
+    dataset: &Dataset,
+    version: u64,
+) -> Result<Option<Arc<Dataset>>> {
+    match Box::pin(dataset.checkout_version(version)).await {
+        Ok(found) => Ok(Some(Arc::new(found))),
+        Err(error) if is_missing(&error) => Ok(None),
+        Err(error) => Err(error).at(dataset.uri()),
+    }
+}
+
+/// An older version of `latest`, or `None` if it has been cleaned up.
+pub(crate) async fn version_of(
+    latest: &Arc<Dataset>,
+    version: u64,
+) -> Result<Option<Arc<Dataset>>> {
+    match latest.manifest.version == version {
+        true => Ok(Some(Arc::clone(latest))),
+        false => stored_version(latest, version).await,
+    }
+}
+
+/// Whether the manifest of `dataset` has been neither removed nor replaced.
+pub(crate) async fn is_stored(dataset: &Dataset) -> Result<bool> {
+    let found = stored_version(dataset, dataset.manifest.version).await?;
+    Ok(found.is_some_and(|found| ReadVersion::of(dataset).is(&found)))
+}
+
+/// Lance 14 caches live rows and transactions by version number, so its cache is wrong once a
+/// number has been used twice.
+pub(crate) async fn clear_cache(dataset: &Dataset) {
+    dataset.session().file_metadata_cache().clear().await;
+}
+
+pub(crate) fn is_missing(error: &lance::Error) -> bool {
+    use lance::Error::{DatasetNotFound, VersionNotFound};
+    matches!(error, DatasetNotFound { .. } | VersionNotFound { .. }) || error.is_not_found()
+}
+
+pub(crate) fn manifest_version(file_name: &str) -> Option<u64> {
+    ManifestNamingScheme::detect_scheme(file_name)?.parse_version(file_name)
 }
 
 fn store_params(options: &HashMap<String, String>) -> Option<ObjectStoreParams> {

@@ -1,164 +1,279 @@
-//! Phase two: the one path by which every change to rows becomes a version.
+//! Publishes a staged change as one version.
 //!
-//! Each attempt checks the change against the newest version N and may publish only N + 1. On
+//! Each attempt checks the change against the latest version N and may publish only N + 1. On
 //! losing that race it checks again. After a failure it finds out whether N + 1 is its own before
-//! it does anything else.
+//! it does anything else. After winning it confirms that the number was not one that cleanup freed.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use datafusion::common::{DataFusionError, Result};
-use futures::future::BoxFuture;
 use lance::Dataset;
+use lance::dataset::cleanup::{auto_cleanup_hook, build_cleanup_policy};
 use lance::dataset::transaction::{Operation, TransactionBuilder};
 use lance::dataset::{CommitBuilder, WriteDestination};
+use lance_table::format::Fragment;
 
+use super::change::Change;
+use super::conflict::{check_dependency, check_same_table, files_not_in, was_made_by};
+use super::descent::{self, Descent};
 use super::fence::Fence;
-use super::history::{check_same_table, check_unchanged, version_of, was_made_by};
-use super::spec::{ReadVersion, new_id};
-use super::staged_files::StagedFiles;
+use super::lease::{Activity, Lease};
+use super::staged_files::{StagedFiles, check_files};
 use super::target::Target;
 use crate::error::{At, Error};
-use crate::table::stores;
+use crate::table::{ReadVersion, stores};
 
 /// How long a commit keeps losing races before it reports a conflict.
 const CONTENTION_LIMIT: Duration = Duration::from_secs(600);
 /// How often a step is tried when the store fails.
 const TRIES: u32 = 3;
 
-/// A change whose files have been staged.
-pub(crate) trait Change: Send {
-    /// Whether an earlier commit has already made this change. Asked before any other check.
-    fn is_committed<'a>(
-        &'a mut self,
-        _latest: Option<&'a Arc<Dataset>>,
-    ) -> BoxFuture<'a, Result<bool>> {
-        Box::pin(async move { Ok(false) })
-    }
-
-    /// The operation that makes the change on top of `latest`, or `None` if it changes nothing.
-    /// Files that it stages go into `ledger`.
-    fn operation<'a>(
-        &'a mut self,
-        latest: Option<&'a Arc<Dataset>>,
-        ledger: &'a StagedFiles,
-    ) -> BoxFuture<'a, Result<Option<Operation>>>;
+pub(super) struct Committer<'a> {
+    target: &'a Target,
+    id: &'a str,
+    staged: &'a mut StagedFiles,
+    /// The version that the next attempt goes on top of, or `None` if there is no table.
+    latest: Option<Arc<Dataset>>,
+    /// An earlier request for the next version may still take effect.
+    in_doubt: bool,
+    files_checked: bool,
+    started: Instant,
+    losses: u32,
+    failures: u32,
 }
 
-/// Commits `change` under the name `id`, and returns a version that has it. After an error,
-/// `ledger` is armed only if nothing can have been published.
-pub(crate) async fn publish(
-    target: &Target,
-    id: &str,
-    change: &mut dyn Change,
-    ledger: &mut StagedFiles,
-) -> Result<Arc<Dataset>> {
-    let (uri, started) = (target.uri(), Instant::now());
-    let mut latest = newest(target).await?;
-    let (mut losses, mut failures) = (0, 0);
-    // An earlier request for the version that is about to be tried may still take effect.
-    let mut in_doubt = false;
-    loop {
-        let operation = match prepare(target, change, latest.as_ref(), ledger).await {
-            Err(error) if in_doubt => return Err(Error::outcome_unknown(uri, error.to_string())),
-            prepared => prepared?,
+/// Who has the version that an attempt tried to publish.
+enum Outcome {
+    Ours(Arc<Dataset>),
+    Foreign,
+    Absent,
+    /// It was published and has been cleaned up since.
+    Gone,
+}
+
+impl<'a> Committer<'a> {
+    pub(super) fn new(target: &'a Target, id: &'a str, staged: &'a mut StagedFiles) -> Self {
+        Self {
+            target,
+            id,
+            staged,
+            latest: None,
+            in_doubt: false,
+            files_checked: false,
+            started: Instant::now(),
+            losses: 0,
+            failures: 0,
+        }
+    }
+
+    /// Returns a version that has `change`. After an error, the staged files count as removable
+    /// only if nothing can have been published.
+    pub(super) async fn commit(mut self, change: &mut dyn Change) -> Result<Arc<Dataset>> {
+        self.staged.seal().await?;
+        self.latest = self.target.latest().await?;
+        loop {
+            let operation = match self.prepare(change).await {
+                Ok(Some(operation)) => operation,
+                Ok(None) => {
+                    let removed = || Error::conflict(self.target.uri(), "the table was removed");
+                    return self.latest.clone().ok_or_else(removed);
+                }
+                Err(error) => {
+                    self.recover_from(error).await?;
+                    continue;
+                }
+            };
+            if let Some(published) = self.publish(operation).await?
+                && self.confirm(&published).await?
+            {
+                self.clean_up(&published).await;
+                return Ok(published);
+            }
+        }
+    }
+
+    /// Checks `change` against the latest version, and returns its operation.
+    async fn prepare(&mut self, change: &mut dyn Change) -> Result<Option<Operation>> {
+        let target = self.target;
+        if let Some(read) = target.spec.read_version {
+            check_same_table(target.uri(), read, self.latest.as_ref()).await?;
+        }
+        let operation = match &self.latest {
+            None => change.creation(),
+            Some(latest) => {
+                if change.is_committed(latest).await? {
+                    return Ok(None);
+                }
+                check_dependency(target, change.dependency(), latest).await?;
+                change.operation(latest, self.staged).await?
+            }
         };
-        let Some(operation) = operation else {
-            return latest.ok_or_else(|| Error::conflict(uri, "the table was removed"));
-        };
-        let version = latest.as_ref().map_or(0, |latest| latest.manifest.version) + 1;
-        let sync = target.settings().sync_writes;
-        let fence = Arc::new(Fence::new(&target.location, version, sync));
-        let attempted = Instant::now();
-        ledger.set_armed(false);
-        let error = match attempt(target, id, operation, latest.as_deref(), &fence).await {
-            Ok(committed) => return Ok(Arc::new(committed)),
+        self.staged.seal().await?;
+        if let Some(operation) = operation.as_ref().filter(|_| !self.files_checked) {
+            check_files(target, &new_fragments(operation, self.latest.as_deref())).await?;
+            self.files_checked = true;
+        }
+        Ok(operation)
+    }
+
+    /// Goes on if preparing may have failed because cleanup removed the version that it read.
+    async fn recover_from(&mut self, error: DataFusionError) -> Result<()> {
+        if !Error::is_conflict(&error)
+            && let Some(read) = self.latest.as_deref().map(ReadVersion::of)
+            && let Ok(latest) = self.target.latest().await
+            && latest.as_ref().is_none_or(|latest| !read.is(latest))
+            && !self.in_doubt
+            && self.failures < TRIES
+        {
+            self.failures += 1;
+            self.latest = latest;
+            return Ok(());
+        }
+        Err(self.failure(error))
+    }
+
+    /// Tries to put the next manifest. `None` means that the caller should prepare again.
+    async fn publish(&mut self, operation: Operation) -> Result<Option<Arc<Dataset>>> {
+        let (target, attempted) = (self.target, Instant::now());
+        let fence = Arc::new(Fence::new(target, self.latest.clone(), &operation).await?);
+        self.staged.set_removable(false);
+        let error = match attempt(target, self.id, operation, self.latest.as_deref(), &fence).await
+        {
+            Ok(published) => return Ok(Some(Arc::new(published))),
             Err(error) => error,
         };
-        in_doubt |= fence.may_have_published();
-        ledger.set_armed(!in_doubt);
-        let (outcome, newer) = match find_outcome(target, id, version).await {
-            Ok(found) => found,
-            Err(_) if in_doubt => return Err(Error::outcome_unknown(uri, error.to_string())),
-            Err(_) => return Err(error),
+        self.set_in_doubt(self.in_doubt || fence.may_have_published());
+        let (id, version) = (self.id, fence.version());
+        let Ok((outcome, latest)) = retried(|| find_outcome(target, id, version)).await else {
+            return Err(self.failure(error));
         };
-        match (outcome, newer) {
-            (Outcome::Ours, Some(newer)) => {
-                ledger.set_armed(false);
-                return Ok(newer);
-            }
-            (Outcome::Gone, _) if in_doubt => {
+        let was_removed = self.latest.is_some() && latest.is_none();
+        match outcome {
+            Outcome::Ours(published) => return Ok(Some(published)),
+            Outcome::Gone if self.in_doubt => {
                 let why = format!("version {version} was cleaned up before it could be examined");
-                return Err(Error::outcome_unknown(uri, why));
+                return Err(Error::outcome_unknown(target.uri(), why));
             }
-            (Outcome::Foreign | Outcome::Gone, newer) => {
-                in_doubt = false;
-                ledger.set_armed(true);
-                if started.elapsed() > CONTENTION_LIMIT {
-                    return Err(Error::conflict(uri, "other writers kept committing first"));
+            Outcome::Foreign | Outcome::Gone => self.set_in_doubt(false),
+            // S3 refuses a conditional put while another for the same name is under way.
+            Outcome::Absent if fence.was_refused() || was_removed => {}
+            Outcome::Absent => {
+                self.set_in_doubt(self.in_doubt && !fence.failures_are_final());
+                self.failures += 1;
+                if self.failures >= TRIES || !is_transient(&error) {
+                    return Err(self.failure(error));
                 }
-                losses += 1;
-                latest = newer;
-                if losses > 1 {
-                    back_off(losses, attempted.elapsed()).await;
-                    latest = newest(target).await?;
-                }
+                back_off(self.failures, attempted.elapsed()).await;
+                self.latest = latest;
+                return Ok(None);
             }
-            (_, _) => {
-                in_doubt &= !fence.failures_are_final();
-                ledger.set_armed(!in_doubt);
-                failures += 1;
-                match (failures < TRIES && is_transient(&error), in_doubt) {
-                    (true, _) => back_off(failures, attempted.elapsed()).await,
-                    (false, true) => return Err(Error::outcome_unknown(uri, error.to_string())),
-                    (false, false) => return Err(error),
-                }
+        }
+        self.latest = latest;
+        self.after_lost_race(attempted.elapsed()).await?;
+        Ok(None)
+    }
+
+    async fn after_lost_race(&mut self, cost: Duration) -> Result<()> {
+        if self.started.elapsed() > CONTENTION_LIMIT {
+            let lost = Error::conflict(self.target.uri(), "other writers kept committing first");
+            return Err(self.failure(lost));
+        }
+        self.losses += 1;
+        if self.losses > 1 {
+            back_off(self.losses, cost).await;
+            // While in doubt, the next attempt has to be for the same version.
+            if !self.in_doubt {
+                self.latest = self.target.latest().await?;
             }
+        }
+        Ok(())
+    }
+
+    /// Whether the table goes on from `published`. If not, that manifest is taken back.
+    async fn confirm(&mut self, published: &Arc<Dataset>) -> Result<bool> {
+        self.set_in_doubt(true);
+        let (location, parent) = (&self.target.location, self.latest.clone());
+        let descent = retried(|| descent::check(location, parent.as_ref(), published)).await;
+        match descent.map_err(|error| self.failure(error))? {
+            Descent::Confirmed => return Ok(true),
+            Descent::Orphaned => {}
+            Descent::Unknown => {
+                let version = published.version_id();
+                let why =
+                    format!("the versions around {version} were removed before it was confirmed");
+                return Err(Error::outcome_unknown(self.target.uri(), why));
+            }
+        }
+        let removed = retried(|| descent::remove_orphan(location, published)).await;
+        removed.map_err(|error| self.failure(error))?;
+        self.set_in_doubt(false);
+        // A cleanup that saw the orphan takes the staged files for those of an old version.
+        Lease::check_absent(location, Activity::Vacuum).await?;
+        self.staged.check().await?;
+        self.files_checked = false;
+        self.latest = self.target.latest().await?;
+        Ok(false)
+    }
+
+    /// Runs the table's automatic cleanup, if this version is due for it.
+    async fn clean_up(&self, published: &Dataset) {
+        let target = self.target;
+        let Some(parent) = self
+            .latest
+            .as_ref()
+            .filter(|_| !target.settings().skip_auto_cleanup)
+        else {
+            return;
+        };
+        let cleaned = async {
+            let policy = Box::pin(build_cleanup_policy(parent, &published.manifest)).await;
+            if policy.at(target.uri())?.is_none() {
+                return Ok(());
+            }
+            let lease = Lease::for_cleanup(&target.location, parent).await?;
+            let cleaned = Box::pin(auto_cleanup_hook(parent, &published.manifest)).await;
+            lease.release().await;
+            cleaned.map(|_| ()).at(target.uri())
+        };
+        if let Err(error) = cleaned.await {
+            log::warn!("the automatic cleanup after a commit failed: {error}");
+        }
+    }
+
+    fn set_in_doubt(&mut self, in_doubt: bool) {
+        self.in_doubt = in_doubt;
+        self.staged.set_removable(!in_doubt);
+    }
+
+    fn failure(&self, error: DataFusionError) -> DataFusionError {
+        match self.in_doubt {
+            true => Error::outcome_unknown(self.target.uri(), error.to_string()),
+            false => error,
         }
     }
 }
 
-/// Commits a change that this process staged, and removes its files if that fails.
-pub(crate) async fn commit(
-    target: &Target,
-    change: &mut dyn Change,
-    mut ledger: StagedFiles,
-) -> Result<Arc<Dataset>> {
-    let published = publish(target, &new_id(), change, &mut ledger).await;
-    ledger.settle(published).await
-}
-
-async fn prepare(
-    target: &Target,
-    change: &mut dyn Change,
-    latest: Option<&Arc<Dataset>>,
-    ledger: &mut StagedFiles,
-) -> Result<Option<Operation>> {
-    let mut read = None;
-    if let Some(basis) = target.spec.basis {
-        read = check_same_table(target.uri(), basis, latest).await?;
-    }
-    if change.is_committed(latest).await? {
-        return Ok(None);
-    }
-    if let Some(latest) = latest.filter(|_| target.spec.reads_target) {
-        let planned = (target.dataset.as_ref())
-            .filter(|dataset| Some(ReadVersion::of(dataset)) == target.spec.basis);
-        check_unchanged(
-            target.uri(),
-            read.as_ref().or(planned).map(|d| &**d),
-            latest,
-        )?;
-    }
-    let operation = change.operation(latest, ledger).await?;
-    ledger.seal().await?;
-    Ok(operation)
-}
-
-pub(crate) async fn newest(target: &Target) -> Result<Option<Arc<Dataset>>> {
-    match &target.dataset {
-        Some(dataset) => stores::latest_if_any(dataset).await,
-        None => target.location.open().await,
+/// The data files that `operation` adds, by fragment.
+fn new_fragments(operation: &Operation, latest: Option<&Dataset>) -> Vec<Fragment> {
+    match (operation, latest) {
+        (
+            Operation::Append { fragments }
+            | Operation::Overwrite { fragments, .. }
+            | Operation::Update {
+                new_fragments: fragments,
+                ..
+            },
+            _,
+        ) => fragments.clone(),
+        (Operation::Rewrite { groups, .. }, _) => {
+            let groups = groups.iter();
+            groups
+                .flat_map(|group| group.new_fragments.clone())
+                .collect()
+        }
+        (Operation::Merge { fragments, .. }, Some(latest)) => files_not_in(latest, fragments),
+        _ => vec![],
     }
 }
 
@@ -182,7 +297,8 @@ async fn attempt(
         .with_session(Arc::clone(&location.session))
         .use_stable_row_ids(settings.stable_row_ids)
         .enable_v2_manifest_paths(settings.v2_manifest_paths)
-        .with_skip_auto_cleanup(settings.skip_auto_cleanup)
+        // Cleanup has to wait until the commit is confirmed.
+        .with_skip_auto_cleanup(true)
         .with_max_retries(0);
     if defines_table {
         builder = builder.with_storage_format(target.file_version.to_selector());
@@ -205,40 +321,33 @@ async fn attempt(
     Ok(committed.with_object_store(Arc::clone(&location.store), None))
 }
 
-/// Who has the version that an attempt tried to publish.
-enum Outcome {
-    Ours,
-    Foreign,
-    Absent,
-    /// It was published and has been cleaned up since.
-    Gone,
-}
-
 async fn find_outcome(
     target: &Target,
     id: &str,
     version: u64,
 ) -> Result<(Outcome, Option<Arc<Dataset>>)> {
-    let look = || async {
-        let latest = newest(target).await?;
-        let outcome = match latest.as_ref().filter(|d| d.manifest.version >= version) {
-            None => Outcome::Absent,
-            Some(latest) => match version_of(latest, version).await? {
-                None => Outcome::Gone,
-                Some(found) if was_made_by(&found, id) => Outcome::Ours,
-                Some(_) => Outcome::Foreign,
-            },
-        };
-        Ok((outcome, latest))
+    let latest = target.latest().await?;
+    let outcome = match latest.as_ref().filter(|d| d.manifest.version >= version) {
+        None => Outcome::Absent,
+        Some(latest) => match stores::version_of(latest, version).await? {
+            None => Outcome::Gone,
+            Some(found) if was_made_by(&found, id) => Outcome::Ours(found),
+            Some(_) => Outcome::Foreign,
+        },
     };
+    Ok((outcome, latest))
+}
+
+/// Runs `step` again when the store fails.
+async fn retried<T, F: Future<Output = Result<T>>>(step: impl Fn() -> F) -> Result<T> {
     for tried in 1..TRIES {
-        match look().await {
-            Ok(found) => return Ok(found),
-            Err(DataFusionError::External(_)) => back_off(tried, Duration::from_millis(20)).await,
-            Err(other) => return Err(other),
+        match Box::pin(step()).await {
+            Err(DataFusionError::External(_)) => {}
+            done => return done,
         }
+        back_off(tried, Duration::from_millis(20)).await;
     }
-    look().await
+    Box::pin(step()).await
 }
 
 /// Waits a random while that grows with the number of `tries` and the `cost` of one.

@@ -14,8 +14,10 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use async_trait::async_trait;
 use bytes::Bytes;
 use datafusion::common::Result as DataFusionResult;
+use futures::future::BoxFuture;
 use futures::stream::BoxStream;
 use lance::Dataset;
+use lance::dataset::transaction::Operation;
 use lance_io::object_store::ObjectStore as LanceStore;
 use lance_object_store::local::LocalFileSystem;
 use lance_object_store::path::Path;
@@ -27,54 +29,98 @@ use lance_object_store::{
 use lance_table::io::commit::ManifestNamingScheme;
 
 use super::sync::{sync_contents, sync_file, sync_folder_of, sync_folders_above};
+use super::target::Target;
 use crate::error::At;
-use crate::table::stores::Location;
+use crate::table::stores::{self, VERSIONS_DIR};
 
-#[derive(Debug)]
-pub(crate) struct Fence {
+pub(super) struct Fence {
     inner: Arc<dyn ObjectStore>,
     root: Path,
-    last_allowed: u64,
+    /// The version that was checked, if there is a table.
+    parent: Option<Arc<Dataset>>,
     local: bool,
     sync: bool,
     /// The caller's own wrapper has to see every request.
     wrapped: bool,
     may_have_published: AtomicBool,
-    /// The index folders from before an operation that may add some, which are then synced.
+    refused: AtomicBool,
+    /// The index folders from before a commit that may itself add one, which is then synced.
     old_indexes: Option<HashSet<Path>>,
 }
 
 impl Fence {
-    pub(crate) fn new(location: &Location, last_allowed: u64, sync: bool) -> Self {
+    pub(super) async fn new(
+        target: &Target,
+        parent: Option<Arc<Dataset>>,
+        operation: &Operation,
+    ) -> DataFusionResult<Self> {
+        let location = &target.location;
         let local = location.store.has_direct_local_paths();
-        Self {
+        let mut fence = Self {
             inner: Arc::clone(&location.store.inner),
             root: location.root.clone(),
-            last_allowed,
+            parent,
             local,
-            sync: sync && local,
+            sync: target.settings().sync_writes && local,
             wrapped: location.params.object_store_wrapper.is_some(),
             may_have_published: AtomicBool::new(false),
+            refused: AtomicBool::new(false),
             old_indexes: None,
+        };
+        // Lance's commit writes the record of a deferred remap again, with its final version.
+        if fence.sync
+            && matches!(
+                operation,
+                Operation::Rewrite {
+                    frag_reuse_index: Some(_),
+                    ..
+                }
+            )
+        {
+            let listed = fence.index_folders().await.map_err(lance::Error::from);
+            fence.old_indexes = Some(listed.at(target.uri())?);
         }
+        Ok(fence)
+    }
+
+    /// The one version that may be published.
+    pub(super) fn version(&self) -> u64 {
+        self.parent.as_ref().map_or(0, |parent| parent.version_id()) + 1
+    }
+
+    /// Whether the manifest was refused because of another writer.
+    pub(super) fn was_refused(&self) -> bool {
+        self.refused.load(SeqCst)
+    }
+
+    /// Whether the checked version is still there. DROP TABLE and cleanup free the next number.
+    async fn has_parent(&self) -> Result<bool> {
+        let Some(parent) = &self.parent else {
+            return Ok(true);
+        };
+        let is_stored: BoxFuture<'_, _> = Box::pin(stores::is_stored(parent));
+        is_stored.await.map_err(|error| Error::Generic {
+            store: "commit",
+            source: error.into(),
+        })
     }
 
     /// `store` with this fence around it.
-    pub(crate) fn around(self: &Arc<Self>, store: &LanceStore) -> Arc<LanceStore> {
+    pub(super) fn around(self: &Arc<Self>, store: &LanceStore) -> Arc<LanceStore> {
         let mut fenced = store.clone();
         fenced.inner = Arc::clone(self) as _;
         Arc::new(fenced)
     }
 
     /// False only if no manifest can have reached the store, now or later.
-    pub(crate) fn may_have_published(&self) -> bool {
+    pub(super) fn may_have_published(&self) -> bool {
         self.may_have_published.load(SeqCst)
     }
 
     /// The version of a manifest's path, or of the temporary name that some handlers write first.
     fn version_at(&self, path: &Path) -> Option<u64> {
         let name = path.filename().filter(|name| name.contains(".manifest"))?;
-        let in_versions = *path == self.root.clone().join("_versions").join(name);
+        let in_versions = *path == self.root.clone().join(VERSIONS_DIR).join(name);
         ManifestNamingScheme::detect_scheme_staging(name)
             .parse_version(name)
             .filter(|_| in_versions)
@@ -91,7 +137,12 @@ impl Fence {
         let Some(version) = self.version_at(path) else {
             return request.await;
         };
-        if version > self.last_allowed {
+        if version < self.version() {
+            // An external manifest store finishes earlier commits when it meets them.
+            return request.await;
+        }
+        if version > self.version() || !(self.may_have_published() || self.has_parent().await?) {
+            self.refused.store(true, SeqCst);
             return Err(Error::Precondition {
                 path: path.to_string(),
                 source: "another writer committed first".into(),
@@ -114,6 +165,12 @@ impl Fence {
         {
             self.may_have_published.store(earlier, SeqCst);
         }
+        if let Err(Error::AlreadyExists { .. } | Error::Precondition { .. }) = &result {
+            self.refused.store(true, SeqCst);
+            // A remote client may have sent the request twice, and be refused because of the first.
+            self.may_have_published
+                .store(earlier || !self.local, SeqCst);
+        }
         if result.is_ok() && self.sync && self.wrapped {
             sync_file(path).await?;
             sync_folder_of(path).await?;
@@ -135,7 +192,7 @@ impl Fence {
         if self.sync && !self.wrapped {
             let synced = LocalFileSystem::new().with_fsync(true);
             let published = synced.put_opts(path, payload, exclusive).await?;
-            if self.last_allowed == 1 {
+            if self.parent.is_none() {
                 // A table without rows has staged nothing that would have synced its folder.
                 sync_folders_above(path, usize::MAX).await?;
             }
@@ -153,25 +210,20 @@ impl Fence {
 
     /// Whether a request that failed is over, as it is on a local disk, rather than possibly still
     /// on its way.
-    pub(crate) fn failures_are_final(&self) -> bool {
+    pub(super) fn failures_are_final(&self) -> bool {
         self.local
     }
 }
 
-/// `dataset`, on which Lance's own operations sync their new indexes, and then their manifests.
-pub(crate) async fn durable(dataset: &Dataset) -> DataFusionResult<Dataset> {
-    let location = Location::of(dataset).await?;
-    let mut fence = Fence::new(&location, u64::MAX, true);
-    if fence.sync {
-        let listed = fence.index_folders().await.map_err(lance::Error::from);
-        fence.old_indexes = Some(listed.at(dataset.uri())?);
+impl fmt::Debug for Fence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Fence({}, version {})", self.inner, self.version())
     }
-    Ok(dataset.with_object_store(Arc::new(fence).around(&location.store), None))
 }
 
 impl fmt::Display for Fence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.inner.fmt(f)
+        fmt::Display::fmt(&self.inner, f)
     }
 }
 
@@ -195,10 +247,7 @@ impl ObjectStore for Fence {
         path: &Path,
         options: PutMultipartOptions,
     ) -> Result<Box<dyn MultipartUpload>> {
-        if self
-            .version_at(path)
-            .is_some_and(|version| version <= self.last_allowed)
-        {
+        if self.version_at(path) == Some(self.version()) && self.has_parent().await? {
             self.may_have_published.store(true, SeqCst);
             return self.inner.put_multipart_opts(path, options).await;
         }

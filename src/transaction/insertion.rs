@@ -5,18 +5,22 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use futures::future::BoxFuture;
-use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
-use lance_object_store::ObjectStoreExt;
 use lance_table::format::{BasePath, Fragment};
 
-use super::commit::Change;
-use super::history::{version_of, was_made_by};
-use super::spec::Mode;
-use super::staged_files::{CONCURRENT_REQUESTS, StagedFile, StagedFiles};
-use super::target::{Target, data_path};
+use super::change::{Change, Dependency};
+use super::conflict::{file_names, was_made_by};
+use super::spec::{Mode, new_id};
+use super::staged_files::StagedFiles;
+use super::target::Target;
 use crate::error::Error;
+use crate::table::TABLE_ID_KEY;
+use crate::table::stores::version_of;
+
+/// The config key for the location of the table that registered the bases. A copy or clone of that
+/// table names the same files there, and must not delete them.
+pub(crate) const BASES_OWNER_KEY: &str = "datafusion-lance:bases-owner";
 
 /// The fragments that one transaction staged.
 pub(crate) struct Part {
@@ -30,16 +34,11 @@ pub(crate) struct Part {
 pub(crate) struct Insertion<'a> {
     target: &'a Target,
     parts: Vec<Part>,
-    files_checked: bool,
 }
 
 impl<'a> Insertion<'a> {
     pub(crate) fn new(target: &'a Target, parts: Vec<Part>) -> Self {
-        Self {
-            target,
-            parts,
-            files_checked: false,
-        }
+        Self { target, parts }
     }
 
     /// Fragments that were staged just now, by this process.
@@ -89,17 +88,29 @@ impl<'a> Insertion<'a> {
         }
         Ok(count - self.parts.len())
     }
+
+    fn fragments(&self) -> Vec<Fragment> {
+        let parts = self.parts.iter();
+        parts.flat_map(|part| part.fragments.clone()).collect()
+    }
+
+    fn initial_bases(&self) -> Vec<BasePath> {
+        let bases = self.target.settings().initial_bases.iter();
+        bases.map(BasePath::from).collect()
+    }
+
+    fn config(&self) -> HashMap<String, String> {
+        self.target.settings().config.clone().into_iter().collect()
+    }
 }
 
 impl Change for Insertion<'_> {
-    fn is_committed<'a>(
-        &'a mut self,
-        latest: Option<&'a Arc<Dataset>>,
-    ) -> BoxFuture<'a, Result<bool>> {
+    fn dependency(&self) -> Dependency {
+        self.target.input_dependency()
+    }
+
+    fn is_committed<'a>(&'a mut self, latest: &'a Arc<Dataset>) -> BoxFuture<'a, Result<bool>> {
         Box::pin(async move {
-            let Some(latest) = latest else {
-                return Ok(false);
-            };
             let committed = self.remove_committed(latest).await?;
             if committed > 0 && !self.parts.is_empty() && self.target.spec.mode != Mode::Append {
                 let why = "some of these transactions have been committed without the others";
@@ -109,112 +120,52 @@ impl Change for Insertion<'_> {
         })
     }
 
+    fn creation(&self) -> Option<Operation> {
+        let (mut config, bases) = (self.config(), self.initial_bases());
+        config.insert(TABLE_ID_KEY.to_owned(), new_id());
+        if !bases.is_empty() {
+            config.insert(BASES_OWNER_KEY.to_owned(), self.target.uri().to_owned());
+        }
+        Some(Operation::Overwrite {
+            fragments: self.fragments(),
+            schema: self.target.spec.schema.clone(),
+            config_upsert_values: Some(config),
+            initial_bases: Some(bases).filter(|bases| !bases.is_empty()),
+        })
+    }
+
     fn operation<'a>(
         &'a mut self,
-        latest: Option<&'a Arc<Dataset>>,
+        latest: &'a Arc<Dataset>,
         _: &'a StagedFiles,
     ) -> BoxFuture<'a, Result<Option<Operation>>> {
         Box::pin(async move {
-            let (spec, uri) = (&self.target.spec, self.target.uri());
-            let fragments: Vec<_> = self
-                .parts
-                .iter()
-                .flat_map(|part| part.fragments.clone())
-                .collect();
-            let bases: Vec<_> = spec
-                .settings
-                .initial_bases
-                .iter()
-                .map(BasePath::from)
-                .collect();
-            let config: HashMap<_, _> = spec.settings.config.clone().into_iter().collect();
-            if let Some(latest) = latest {
-                let registered =
-                    |base: &BasePath| latest.manifest.base_paths.get(&base.id) == Some(base);
-                if spec.mode == Mode::Create || !bases.iter().all(registered) {
-                    return Err(Error::conflict(
-                        uri,
-                        "another writer created the table: it already exists",
-                    ));
-                }
-                if spec.mode == Mode::Append && fragments.is_empty() {
-                    return Ok(None);
-                }
-                if spec.mode != Mode::Redefine {
-                    self.target.check_columns(latest)?;
-                }
+            let (spec, fragments) = (&self.target.spec, self.fragments());
+            let registered =
+                |base: &BasePath| latest.manifest.base_paths.get(&base.id) == Some(base);
+            if spec.mode == Mode::Create || !self.initial_bases().iter().all(registered) {
+                let why = "another writer created the table: it already exists";
+                return Err(Error::conflict(self.target.uri(), why));
             }
-            if !std::mem::replace(&mut self.files_checked, true) {
-                check_files(self.target, &fragments).await?;
+            if spec.mode == Mode::Append && fragments.is_empty() {
+                return Ok(None);
             }
-            Ok(Some(match (spec.mode, latest) {
-                (Mode::Append, Some(_)) => Operation::Append { fragments },
-                (Mode::Overwrite, Some(latest)) => Operation::Overwrite {
-                    fragments,
-                    schema: latest.schema().clone(),
-                    config_upsert_values: None,
-                    initial_bases: None,
-                },
-                _ => Operation::Overwrite {
-                    fragments,
-                    schema: spec.schema.clone(),
-                    config_upsert_values: Some(config).filter(|config| !config.is_empty()),
-                    initial_bases: Some(bases)
-                        .filter(|bases| latest.is_none() && !bases.is_empty()),
-                },
+            if spec.mode != Mode::Redefine {
+                self.target.check_columns(latest)?;
+            }
+            let (schema, config) = match spec.mode {
+                Mode::Append => return Ok(Some(Operation::Append { fragments })),
+                Mode::Overwrite => (latest.schema(), HashMap::new()),
+                Mode::Create | Mode::Redefine => (&spec.schema, self.config()),
+            };
+            Ok(Some(Operation::Overwrite {
+                fragments,
+                schema: schema.clone(),
+                config_upsert_values: Some(config).filter(|config| !config.is_empty()),
+                initial_bases: None,
             }))
         })
     }
-}
-
-fn file_names(fragments: &[Fragment]) -> impl Iterator<Item = &str> {
-    fragments
-        .iter()
-        .flat_map(|fragment| &fragment.files)
-        .map(|file| file.path.as_str())
-}
-
-/// The data files of `fragments`, each with the size that it was written with.
-pub(crate) async fn locate(
-    target: &Target,
-    fragments: &[Fragment],
-) -> Result<Vec<(StagedFile, Option<u64>)>> {
-    let (mut bases, mut files) = (HashMap::new(), vec![]);
-    for file in fragments.iter().flat_map(|fragment| &fragment.files) {
-        let base = match bases.remove(&file.base_id) {
-            Some(base) => base,
-            None => target.base(file.base_id).await?,
-        };
-        let staged = StagedFile {
-            store: Arc::clone(&base.object_store),
-            path: data_path(&base, file),
-            stats: None,
-        };
-        files.push((staged, file.file_size_bytes.get().map(u64::from)));
-        bases.insert(file.base_id, base);
-    }
-    Ok(files)
-}
-
-/// Fails if a staged file is no longer there, whole: a version that names it could not be read.
-pub(crate) async fn check_files(target: &Target, fragments: &[Fragment]) -> Result<()> {
-    let checks =
-        futures::stream::iter(locate(target, fragments).await?).map(|(file, size)| async move {
-            let problem = match file.store.inner.head(&file.path).await {
-                Ok(found) if size.is_none_or(|size| size == found.size) => return Ok(()),
-                Ok(_) => "has changed in size",
-                Err(lance_object_store::Error::NotFound { .. }) => "has been removed",
-                Err(error) => return Err(Error::from_lance(target.uri(), error.into())),
-            };
-            Err(Error::conflict(
-                target.uri(),
-                format!("the staged file {} {problem}", file.path),
-            ))
-        });
-    checks
-        .buffer_unordered(CONCURRENT_REQUESTS)
-        .try_collect()
-        .await
 }
 
 pub(crate) fn row_count(fragments: &[Fragment]) -> u64 {

@@ -5,7 +5,6 @@
 use std::collections::HashMap;
 
 use datafusion::common::{Result, exec_datafusion_err, exec_err};
-use lance::Dataset;
 use lance_core::datatypes::Schema;
 use lance_file::datatypes::{Fields, FieldsWithMeta};
 use prost::Message;
@@ -13,6 +12,7 @@ use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::options::Settings;
+use crate::table::ReadVersion;
 
 const MAGIC: &[u8; 4] = b"DFLW";
 const FORMAT_VERSION: u8 = 1;
@@ -29,32 +29,16 @@ pub(crate) enum Mode {
     Overwrite,
 }
 
-/// The version that a write was planned against. The time tells it from the version of the same
-/// number in a table that was made later in the same place.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct ReadVersion {
-    pub(crate) version: u64,
-    pub(crate) nanos: u64,
-}
-
-impl ReadVersion {
-    pub(crate) fn of(dataset: &Dataset) -> Self {
-        Self {
-            version: dataset.manifest.version,
-            nanos: dataset.manifest.timestamp_nanos as u64,
-        }
-    }
-}
-
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct WriteSpec {
     /// Names this write in the table's history, so that a repeated commit finds it.
     pub(crate) id: String,
     pub(crate) uri: String,
     pub(crate) mode: Mode,
-    /// `None` if there was no table.
-    pub(crate) basis: Option<ReadVersion>,
-    /// The rows were computed from the table, so they hold only while it is unchanged.
+    /// The version that the write was planned on. `None` if there was no table.
+    #[serde(rename = "basis")]
+    pub(crate) read_version: Option<ReadVersion>,
+    /// What is written was computed from the table.
     pub(crate) reads_target: bool,
     /// The schema of the staged files, with their field ids.
     #[serde(

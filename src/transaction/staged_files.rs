@@ -3,28 +3,33 @@
 //! Writers report each file through a [`Recorder`]. Removal waits until the last recorder is gone,
 //! so a file that is finished while the write is being cancelled is not missed.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
-use futures::StreamExt;
+use futures::{StreamExt, TryStreamExt};
 use lance_io::object_store::ObjectStore;
 use lance_object_store::path::Path;
-use lance_table::format::DataFile;
+use lance_object_store::{ObjectMeta, ObjectStoreExt};
+use lance_table::format::{DataFile, Fragment};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use uuid::Uuid;
 
+use super::lease::LEASES_DIR;
 use super::sync::{local_path, sync_file, sync_folders_above};
 use super::target::{Target, data_path};
-use crate::error::At;
+use crate::error::{At, Error};
 use crate::stats;
 use crate::stats::FileStats;
+use crate::table::stores::VERSIONS_DIR;
 
 pub(crate) const CONCURRENT_REQUESTS: usize = 32;
 
 pub(crate) type Recorder = UnboundedSender<StagedFile>;
 
-/// What a writer reports when its ledger or its rows have gone.
+/// What a writer reports when its transaction or its input has gone.
 pub(crate) fn cancelled() -> DataFusionError {
     exec_datafusion_err!("the write was cancelled")
 }
@@ -39,8 +44,10 @@ pub(crate) struct StagedFiles {
     recorder: Recorder,
     /// `None` once the files have been kept or removed.
     contents: Option<Contents>,
-    /// While a commit is under way, dropping the ledger must leave the files alone.
-    armed: bool,
+    /// False while a commit may have published the files.
+    removable: bool,
+    /// Files and folders that the change no longer needs, even if it commits.
+    discarded: Mutex<Vec<Path>>,
 }
 
 struct Contents {
@@ -51,7 +58,7 @@ struct Contents {
 }
 
 impl StagedFiles {
-    pub(crate) fn new(target: &Arc<Target>) -> Self {
+    pub(super) fn new(target: &Arc<Target>) -> Self {
         let (recorder, reports) = unbounded_channel();
         let contents = Contents {
             target: Arc::clone(target),
@@ -62,7 +69,8 @@ impl StagedFiles {
         Self {
             recorder,
             contents: Some(contents),
-            armed: true,
+            removable: true,
+            discarded: Mutex::default(),
         }
     }
 
@@ -70,25 +78,16 @@ impl StagedFiles {
         &self.recorder
     }
 
-    pub(crate) fn record(&self, file: StagedFile) {
-        // The receiving end lives as long as the ledger.
-        let _ = self.recorder.send(file);
-    }
-
-    /// Takes over a data file that Lance itself wrote to the table's own folder.
-    pub(crate) async fn adopt(&self, file: &DataFile) -> Result<()> {
-        let Some(Contents { target, .. }) = &self.contents else {
-            return Ok(());
-        };
-        let base = target.base(file.base_id).await?;
-        let (path, store) = (data_path(&base, file), base.object_store);
-        let syncs = target.settings().sync_writes && store.has_direct_local_paths();
-        let _ = self.recorder.send(StagedFile {
-            store,
+    /// Takes over a file that Lance wrote, and syncs it.
+    pub(super) async fn adopt_file(&self, store: &Arc<ObjectStore>, path: Path) -> Result<()> {
+        let target = self.target()?;
+        let file = StagedFile {
+            store: Arc::clone(store),
             path: path.clone(),
             stats: None,
-        });
-        if syncs {
+        };
+        self.recorder.send(file).map_err(|_| cancelled())?;
+        if target.settings().sync_writes && store.has_direct_local_paths() {
             sync_file(&path)
                 .await
                 .map_err(lance::Error::from)
@@ -97,9 +96,59 @@ impl StagedFiles {
         Ok(())
     }
 
-    /// Ends phase one for the files reported so far: stores their statistics, and makes their
-    /// names durable.
-    pub(crate) async fn seal(&mut self) -> Result<()> {
+    /// Takes over a data file that Lance wrote, and returns its path.
+    pub(crate) async fn adopt(&self, file: &DataFile) -> Result<Path> {
+        let base = self.target()?.base(file.base_id).await?;
+        let path = data_path(&base, file);
+        self.adopt_file(&base.object_store, path.clone()).await?;
+        Ok(path)
+    }
+
+    /// Takes over the files of an index that Lance built, and returns their folder.
+    pub(crate) async fn adopt_index(&self, id: Uuid) -> Result<Path> {
+        let target = self.target()?;
+        let (store, root) = (&target.location.store, &target.location.root);
+        let folder = root.clone().join("_indices").join(id.to_string().as_str());
+        let listed = store
+            .list(Some(folder.clone()))
+            .try_collect::<Vec<ObjectMeta>>();
+        let files = listed.await.at(target.uri())?;
+        let syncs = target.settings().sync_writes && store.has_direct_local_paths();
+        if syncs && !files.is_empty() {
+            let synced = sync_folders_above(&folder, 1).await;
+            synced.map_err(lance::Error::from).at(target.uri())?;
+        }
+        for file in files {
+            self.adopt_file(store, file.location).await?;
+        }
+        Ok(folder)
+    }
+
+    /// Has the staged file at `path`, or those in that folder, removed when the transaction ends.
+    pub(crate) fn discard(&self, path: Path) {
+        self.discarded.lock().push(path);
+    }
+
+    fn is_discarded(&self, file: &StagedFile) -> bool {
+        (self.discarded.lock().iter()).any(|path| file.path.prefix_matches(path))
+    }
+
+    fn target(&self) -> Result<&Target> {
+        let contents = self.contents.as_ref().ok_or_else(cancelled)?;
+        Ok(&contents.target)
+    }
+
+    /// Fails if a sealed file has been removed.
+    pub(super) async fn check(&self) -> Result<()> {
+        let sealed = self.contents.iter().flat_map(|contents| &contents.sealed);
+        let needed = sealed.filter(|file| !self.is_discarded(file));
+        let files =
+            Vec::from_iter(needed.map(|file| (Arc::clone(&file.store), file.path.clone(), None)));
+        check_stored(self.target()?, files).await
+    }
+
+    /// Stores the statistics of the files reported so far, and makes their names durable.
+    pub(super) async fn seal(&mut self) -> Result<()> {
         let Some(contents) = &mut self.contents else {
             return Ok(());
         };
@@ -137,31 +186,35 @@ impl StagedFiles {
         Ok(())
     }
 
-    /// Whether dropping the ledger removes the files.
-    pub(crate) fn set_armed(&mut self, armed: bool) {
-        self.armed = armed;
+    pub(super) fn set_removable(&mut self, removable: bool) {
+        self.removable = removable;
     }
 
-    /// Passes `result` on. If it is an error, the files are first removed, unless a commit may
-    /// have published them; if not, they are kept.
-    pub(crate) async fn settle<T>(mut self, result: Result<T>) -> Result<T> {
-        let contents = self
-            .contents
-            .take()
-            .filter(|_| self.armed && result.is_err());
-        drop(self);
-        if let Some(contents) = contents {
+    /// After a success, keeps the files that were not discarded. After a failure, removes them all,
+    /// unless a commit may have published them.
+    pub(super) async fn finish(mut self, succeeded: bool) {
+        let Some(mut contents) = self.contents.take() else {
+            return;
+        };
+        if succeeded {
+            contents.sealed.retain(|file| self.is_discarded(file));
+            if !contents.sealed.is_empty()
+                && let Err(error) = remove_files(&contents.target, contents.sealed, false).await
+            {
+                log::warn!("staged files are left for VACUUM to remove: {error}");
+            }
+        } else if self.removable {
+            drop(self);
             // The task goes on if the caller stops waiting.
             let _ = Handle::current().spawn(contents.remove()).await;
         }
-        result
     }
 }
 
 impl Drop for StagedFiles {
     fn drop(&mut self) {
         // Removal has to outlive the cancelled write.
-        if let Some(contents) = self.contents.take().filter(|_| self.armed)
+        if let Some(contents) = self.contents.take().filter(|_| self.removable)
             && let Ok(runtime) = Handle::try_current()
         {
             runtime.spawn(contents.remove());
@@ -220,7 +273,8 @@ pub(crate) async fn remove_files(
     if target.dataset.is_none() && location.store.has_direct_local_paths() {
         // A table that never came to be leaves no folder. Only empty folders can be removed so.
         let root = local_path(&location.root);
-        if !root.join("_versions").exists() {
+        // Another writer that has a lease is about to use them.
+        if !root.join(VERSIONS_DIR).exists() && !root.join(LEASES_DIR).exists() {
             for folder in [
                 root.join("data"),
                 root.join("_stats"),
@@ -237,4 +291,56 @@ pub(crate) async fn remove_files(
 /// The folder for large blobs that belongs to the data file at `path`.
 pub(crate) fn sidecars_of(path: &Path) -> Option<Path> {
     Path::parse(path.as_ref().strip_suffix(".lance")?).ok()
+}
+
+/// The data files of `fragments`, each with the size that it was written with.
+pub(crate) async fn locate(
+    target: &Target,
+    fragments: &[Fragment],
+) -> Result<Vec<(StagedFile, Option<u64>)>> {
+    let (mut bases, mut files) = (HashMap::new(), vec![]);
+    for file in fragments.iter().flat_map(|fragment| &fragment.files) {
+        let base = match bases.remove(&file.base_id) {
+            Some(base) => base,
+            None => target.base(file.base_id).await?,
+        };
+        let staged = StagedFile {
+            store: Arc::clone(&base.object_store),
+            path: data_path(&base, file),
+            stats: None,
+        };
+        files.push((staged, file.file_size_bytes.get().map(u64::from)));
+        bases.insert(file.base_id, base);
+    }
+    Ok(files)
+}
+
+/// Fails if a data file of `fragments` is no longer there, whole: a version that names it could
+/// not be read.
+pub(crate) async fn check_files(target: &Target, fragments: &[Fragment]) -> Result<()> {
+    let files = locate(target, fragments).await?.into_iter();
+    let files = files.map(|(file, size)| (file.store, file.path, size));
+    check_stored(target, files.collect()).await
+}
+
+async fn check_stored(
+    target: &Target,
+    files: Vec<(Arc<ObjectStore>, Path, Option<u64>)>,
+) -> Result<()> {
+    let checks = futures::stream::iter(files).map(|(store, path, size)| async move {
+        let problem = match store.inner.head(&path).await {
+            Ok(found) if size.is_none_or(|size| size == found.size) => return Ok(()),
+            Ok(_) => "has changed in size",
+            Err(lance_object_store::Error::NotFound { .. }) => "has been removed",
+            Err(error) => return Err(Error::from_lance(target.uri(), error.into())),
+        };
+        Err(Error::conflict(
+            target.uri(),
+            format!("the file {path} {problem}"),
+        ))
+    });
+    checks
+        .buffer_unordered(CONCURRENT_REQUESTS)
+        .try_collect()
+        .await
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
-use datafusion::common::{Result, plan_err};
+use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_plan::EmptyRecordBatchStream;
 use lance::Dataset;
@@ -19,13 +19,14 @@ use lance_object_store::path::Path;
 use lance_table::feature_flags::ensure_can_write_manifest;
 use lance_table::format::{BasePath, DataFile};
 
-use super::history::{check_schema, version_of};
-use super::spec::{Mode, ReadVersion, WriteSpec, new_id};
+use super::change::Dependency;
+use super::conflict::check_schema;
+use super::spec::{Mode, WriteSpec, new_id};
 use crate::error::{At, Error, without_credentials};
 use crate::format::encode::{FileEncoder, RecentSymbols};
 use crate::options::{BaseRef, LanceOptions, Settings, TableOptions};
-use crate::table::stores::Location;
-use crate::table::{Layout, TableDefinition};
+use crate::table::stores::{self, Location, version_of};
+use crate::table::{Layout, ReadVersion, TableDefinition};
 
 /// Everything that a write is asked to do, before the table has been consulted.
 pub(crate) struct Request<'a> {
@@ -43,7 +44,7 @@ pub(crate) struct Request<'a> {
 pub(crate) struct Target {
     pub(crate) spec: WriteSpec,
     pub(crate) location: Location,
-    /// The table at the spec's basis, or some later version of it.
+    /// The table at the spec's read version, or some later version of it.
     pub(crate) dataset: Option<Arc<Dataset>>,
     /// The caller's hooks and stores. The plain values that count are in the spec.
     pub(crate) params: WriteParams,
@@ -127,7 +128,7 @@ impl Target {
             id: new_id(),
             uri: portable_uri(uri),
             mode,
-            basis: request
+            read_version: request
                 .read
                 .as_deref()
                 .or(dataset.as_deref())
@@ -168,11 +169,11 @@ impl Target {
     pub(crate) async fn reopen(spec: WriteSpec, runtime: &RuntimeEnv) -> Result<Arc<Self>> {
         let location = Location::resolve(&spec.uri, &HashMap::new(), Some(runtime)).await?;
         let mut dataset = None;
-        if let Some(basis) = spec.basis {
+        if let Some(read) = spec.read_version {
             let Some(latest) = location.open().await? else {
                 return Err(Error::conflict(&spec.uri, "the table was removed"));
             };
-            dataset = Some(version_of(&latest, basis.version).await?.unwrap_or(latest));
+            dataset = Some(version_of(&latest, read.version).await?.unwrap_or(latest));
         }
         Self::new(spec, location, dataset, WriteParams::default())
     }
@@ -215,6 +216,14 @@ impl Target {
             && FileEncoder::supports(&self.spec.schema, self.file_version)
     }
 
+    /// The latest version of whichever table is at the location now.
+    pub(super) async fn latest(&self) -> Result<Option<Arc<Dataset>>> {
+        match &self.dataset {
+            Some(dataset) => stores::latest_if_any(dataset).await,
+            None => self.location.open().await,
+        }
+    }
+
     pub(crate) fn uri(&self) -> &str {
         &self.spec.uri
     }
@@ -229,6 +238,27 @@ impl Target {
 
     pub(crate) fn settings(&self) -> &Settings {
         &self.spec.settings
+    }
+
+    /// Reading fails in many ways when the version that is read gets removed. That is a conflict.
+    pub(crate) async fn explain(&self, error: DataFusionError) -> DataFusionError {
+        if let Some(read) = self.dataset.as_ref().filter(|_| self.spec.reads_target)
+            && matches!(stores::is_stored(read).await, Ok(false))
+        {
+            let version = read.version_id();
+            let reason =
+                format!("version {version} was removed while this statement read it: {error}");
+            return Error::conflict(self.uri(), reason);
+        }
+        error
+    }
+
+    /// What rows from an arbitrary query depend on: all of the table, if that query read it.
+    pub(crate) fn input_dependency(&self) -> Dependency {
+        match self.spec.reads_target {
+            true => Dependency::AllRows,
+            false => Dependency::Identity,
+        }
     }
 
     /// Fails unless the files of this write still mean the same in `latest`.

@@ -7,6 +7,7 @@ mod codec;
 #[cfg(feature = "files")]
 mod files;
 mod group;
+mod layers;
 #[cfg(feature = "s3")]
 mod s3_server;
 mod scan;

@@ -71,7 +71,7 @@ pub(super) async fn write(
     state: &SessionState,
     dataset: &Dataset,
     columns: &[NewColumn],
-    ledger: &StagedFiles,
+    staged: &StagedFiles,
 ) -> Result<Vec<Fragment>> {
     let uri = dataset.uri();
     let values = Arc::new(Values::new(state, dataset, columns)?);
@@ -113,7 +113,7 @@ pub(super) async fn write(
                 .iter()
                 .all(|old| old.path != file.path)
         }) {
-            ledger.adopt(file).await?;
+            staged.adopt(file).await?;
         }
         let ids = schema
             .fields

@@ -22,12 +22,12 @@ use lance::dataset::transaction::Operation;
 use lance::datatypes::Schema;
 use lance_table::format::Fragment;
 
+use super::check::check_files;
 use crate::error::Error;
 use crate::options::LanceOptions;
 use crate::scan::ScanSource;
 use crate::stats;
-use crate::table::TableVersion;
-use crate::transaction::{self, Change, StagedFiles, Target};
+use crate::transaction::{Change, Dependency, StagedFiles, Target, WriteTransaction};
 pub(crate) use update::SchemaUpdate;
 
 pub(crate) async fn commit(state: &SessionState, mut update: SchemaUpdate<'_>) -> Result<()> {
@@ -37,27 +37,33 @@ pub(crate) async fn commit(state: &SessionState, mut update: SchemaUpdate<'_>) -
         return Ok(());
     }
     let tightened = update.made_required();
-    for column in &tightened {
-        refuse_nulls(state, dataset, column).await?;
-    }
-
     let computes = update.needs_values();
+    let reads_rows = computes || !tightened.is_empty();
     let target = Target::for_change(
         Arc::clone(dataset),
         &LanceOptions::of(state.config_options()),
-        computes || !tightened.is_empty(),
+        reads_rows,
     )
     .await?;
-    let ledger = StagedFiles::new(&target);
+    let transaction = WriteTransaction::begin(&target);
     let staged = async {
+        if computes && LanceOptions::of(state.config_options()).verify_checksums {
+            check_files(dataset, dataset.fragments(), &[]).await?;
+        }
+        for column in &tightened {
+            refuse_nulls(state, dataset, column).await?;
+        }
         let new_columns = update.new_columns();
         let fragments = match computes {
-            true => Some(fill::write(state, dataset, &new_columns, &ledger).await?),
+            true => {
+                Some(fill::write(state, dataset, &new_columns, transaction.staged_files()).await?)
+            }
             false => None,
         };
         let schema = update.finish(fill::assign_ids(dataset, &new_columns)?)?;
         Ok(NewColumns {
             read: Arc::clone(dataset),
+            reads_rows,
             schema,
             fragments,
             adds_fields: !new_columns.is_empty(),
@@ -65,11 +71,8 @@ pub(crate) async fn commit(state: &SessionState, mut update: SchemaUpdate<'_>) -
                 && new_columns.iter().all(|new| new.field.is_nullable()),
         })
     };
-    let mut change = match staged.await {
-        Ok(change) => change,
-        Err(error) => return ledger.settle(Err(error)).await,
-    };
-    let committed = transaction::commit(&target, &mut change, ledger).await?;
+    let staged = staged.await;
+    let (committed, _) = transaction.commit(staged).await?;
     // The change has taken effect, and statistics are only advisory.
     if computes && let Err(error) = stats::analyze(&committed).await {
         log::warn!("no statistics were recorded for the new columns: {error}");
@@ -78,10 +81,7 @@ pub(crate) async fn commit(state: &SessionState, mut update: SchemaUpdate<'_>) -
 }
 
 async fn refuse_nulls(state: &SessionState, dataset: &Arc<Dataset>, column: &str) -> Result<()> {
-    let whole = ScanSource::new(Arc::clone(dataset));
-    let whole = whole
-        .at_version(TableVersion::Number(dataset.version_id()))
-        .await?;
+    let whole = ScanSource::new(Arc::clone(dataset)).pinned_to(dataset);
     let nulls = LogicalPlanBuilder::scan("altered", provider_as_source(Arc::new(whole)), None)?
         .filter(Expr::Column(Column::from_name(column)).is_null())?
         .limit(0, Some(1))?;
@@ -97,6 +97,7 @@ async fn refuse_nulls(state: &SessionState, dataset: &Arc<Dataset>, column: &str
 
 struct NewColumns {
     read: Arc<Dataset>,
+    reads_rows: bool,
     schema: Schema,
     /// The fragments with their new files, if any were written.
     fragments: Option<Vec<Fragment>>,
@@ -105,21 +106,26 @@ struct NewColumns {
 }
 
 impl Change for NewColumns {
-    // If rows were read, the commit has already checked that none changed.
+    fn dependency(&self) -> Dependency {
+        match self.reads_rows {
+            true => Dependency::AllRows,
+            false => Dependency::Schema,
+        }
+    }
+
     fn operation<'a>(
         &'a mut self,
-        latest: Option<&'a Arc<Dataset>>,
+        latest: &'a Arc<Dataset>,
         _: &'a StagedFiles,
     ) -> BoxFuture<'a, Result<Option<Operation>>> {
         Box::pin(async move {
-            let same_columns = |latest: &&Arc<Dataset>| {
-                latest.schema() == self.read.schema()
-                    && latest.manifest().max_field_id() <= self.read.manifest().max_field_id()
-            };
-            let Some(latest) = latest.filter(same_columns) else {
+            // The new schema carries the old metadata, and the new fields took the next free ids.
+            if latest.schema() != self.read.schema()
+                || latest.manifest().max_field_id() > self.read.manifest().max_field_id()
+            {
                 let reason = "another writer changed the columns after this statement read them; run it again";
                 return Err(Error::conflict(self.read.uri(), reason));
-            };
+            }
             let schema = Schema {
                 fields: self.schema.fields.clone(),
                 metadata: latest.schema().metadata.clone(),

@@ -43,22 +43,28 @@ async fn a_table_follows_other_writers_unless_pinned() {
 }
 
 #[tokio::test]
-async fn one_query_sees_one_version() {
+async fn one_query_sees_one_version_and_the_next_the_latest() {
     let mut stored = Stored::new(counting(2)).await;
     let (provider, ctx) = (stored.provider().await, session());
-    let count = async |state: &datafusion::execution::SessionState| {
-        let scan = provider.scan(state, None, &[], None).await.unwrap();
-        collect(scan, ctx.task_ctx())
-            .await
-            .unwrap()
-            .iter()
-            .map(RecordBatch::num_rows)
-            .sum::<usize>()
+    let plan = async |state: &datafusion::execution::SessionState| {
+        provider.scan(state, None, &[], None).await.unwrap()
     };
-    let query = ctx.state();
-    assert_eq!(count(&query).await, 2);
+    let count = async |scan: &Arc<dyn datafusion::physical_plan::ExecutionPlan>| {
+        let batches = collect(Arc::clone(scan), ctx.task_ctx()).await.unwrap();
+        batches.iter().map(RecordBatch::num_rows).sum::<usize>()
+    };
+    let kept = ctx.state();
+    let left = plan(&kept).await;
     stored.append(counting(3)).await;
-    assert_eq!((count(&query).await, count(&ctx.state()).await), (2, 5));
+    let (right, other_query) = (plan(&kept).await, plan(&ctx.state()).await);
+    assert_eq!(count(&other_query).await, 5);
+    assert_eq!((count(&left).await, count(&right).await), (2, 2));
+
+    // That query has run, so the same state now plans another.
+    assert_eq!(count(&plan(&kept).await).await, 5);
+    drop(plan(&kept).await);
+    stored.append(counting(1)).await;
+    assert_eq!(count(&plan(&kept).await).await, 6);
 }
 
 #[tokio::test]

@@ -272,6 +272,15 @@ async fn changes_and_searches_verify_what_they_read() {
         let message = error(&context, sql).await;
         assert!(message.contains(MISMATCH), "{sql}: {message}");
     }
+    db.rows("INSERT INTO t VALUES (NULL, 'third', [9, 9])")
+        .await;
+    for sql in [
+        "OPTIMIZE t",
+        "ALTER TABLE t ADD COLUMN w VARCHAR DEFAULT word",
+    ] {
+        let message = error(&context, sql).await;
+        assert!(message.contains(name_of(&file)), "{sql}: {message}");
+    }
     flip_bit(&file, bit);
     assert_eq!(rows(&context, statements[0]).await, ["0"]);
     assert_eq!(rows(&context, statements[1]).await, ["needle"]);

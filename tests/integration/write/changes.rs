@@ -6,31 +6,13 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type, UInt64Type};
 use datafusion::common::runtime::SpawnedTask;
-use datafusion::error::Result;
 use datafusion::physical_plan::collect;
-use datafusion::prelude::SessionContext;
-use datafusion_lance::{InsertBuilder, LanceTableProvider, SessionContextExt};
+use datafusion_lance::{InsertBuilder, LanceTableProvider};
 use futures::future::join_all;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::scratch::*;
-
-/// A session whose schema `public` is the scratch folder, so that the table is `t`.
-async fn catalog(table: &Scratch) -> SessionContext {
-    let context = session();
-    context.install_lance().unwrap();
-    let folder = table.folder.path().to_str().unwrap();
-    context
-        .register_lance_schema("public", folder, Default::default())
-        .await
-        .unwrap();
-    context
-}
-
-async fn sql(context: &SessionContext, sql: &str) -> Result<Vec<RecordBatch>> {
-    context.lance_sql(sql).await?.collect().await
-}
 
 /// By `id`: the values of `p`, `v` and, if the table has one, the added column.
 type Rows = BTreeMap<i64, Vec<Option<i64>>>;
@@ -330,7 +312,15 @@ async fn an_update_that_is_overtaken_runs_again_or_is_a_conflict() {
     run(&context, "PREPARE add(BIGINT) AS UPDATE t SET id = id + $1")
         .await
         .unwrap();
-    for (statement, expected) in [("UPDATE t SET id = id + 1", 51), ("EXECUTE add(1)", 50)] {
+    for (statement, expected) in [
+        ("UPDATE t SET id = id + 1", 51),
+        ("EXECUTE add(1)", 51),
+        // A table function is not known to give the same rows twice.
+        (
+            "UPDATE t SET id = id + 1 WHERE id IN (SELECT * FROM range(99))",
+            50,
+        ),
+    ] {
         let plan = context
             .sql(statement)
             .await

@@ -4,12 +4,17 @@ mod changes;
 mod commits;
 mod encodings;
 mod faults;
+mod faulty_store;
 mod insert;
+mod interleavings;
+mod isolation;
 mod memory;
 mod params;
 mod partitions;
 #[cfg(feature = "cli")]
 mod processes;
+mod races;
+mod remains;
 #[cfg(feature = "s3")]
 mod s3;
 mod scratch;

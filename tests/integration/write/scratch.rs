@@ -13,8 +13,8 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use datafusion_lance::{
-    Dataset, Error, InsertBuilder, LanceOptions, LanceTableFactory, LanceTableProvider, WriteMode,
-    WriteParams,
+    Dataset, Error, InsertBuilder, LanceOptions, LanceTableFactory, LanceTableProvider,
+    SessionContextExt, WriteMode, WriteParams,
 };
 use futures::TryStreamExt;
 use lance::dataset::scanner::Scanner;
@@ -203,4 +203,37 @@ pub(super) fn assert_error<T>(result: Result<T>, expected: &str) {
 pub(super) fn sorted(mut values: Vec<i64>) -> Vec<i64> {
     values.sort_unstable();
     values
+}
+
+/// A session whose schema `public` is the scratch folder, so that the table is `t`.
+pub(super) async fn catalog(table: &Scratch) -> SessionContext {
+    let context = session();
+    context.install_lance().unwrap();
+    let folder = table.folder.path().to_str().unwrap();
+    context
+        .register_lance_schema("public", folder, Default::default())
+        .await
+        .unwrap();
+    context
+}
+
+pub(super) async fn sql(context: &SessionContext, sql: &str) -> Result<Vec<RecordBatch>> {
+    context.lance_sql(sql).await?.collect().await
+}
+
+/// Runs statements that must succeed.
+pub(super) async fn run_all(context: &SessionContext, statements: &[&str]) {
+    for statement in statements {
+        let result = sql(context, statement).await;
+        result.unwrap_or_else(|error| panic!("{statement}: {error}"));
+    }
+}
+
+/// The first column of a query's result, sorted.
+pub(super) async fn numbers(context: &SessionContext, query: &str) -> Vec<i64> {
+    let batches = sql(context, query).await.unwrap();
+    let columns = batches
+        .iter()
+        .map(|batch| integers(batch, batch.schema_ref().field(0).name()));
+    sorted(columns.flatten().collect())
 }
