@@ -96,6 +96,8 @@ mod provider;
 mod dataframe;
 mod factory;
 
+mod corrections;
+
 mod catalog;
 mod dml;
 

@@ -8,7 +8,7 @@ use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
 use futures::future::BoxFuture;
 
 use crate::catalog;
-use crate::{LanceOptions, LanceTableFactory, dml, scan, sql};
+use crate::{LanceOptions, LanceTableFactory, corrections, dml, scan, sql};
 
 /// Adds Lance's SQL to a [`SessionContext`].
 pub trait SessionContextExt {
@@ -18,6 +18,8 @@ pub trait SessionContextExt {
     /// `CREATE EXTERNAL TABLE` and `COPY` with `STORED AS LANCE`, `FROM 'path/t.lance'`, `DELETE`,
     /// `UPDATE`, `TRUNCATE` and the `lance_*` table functions. Statements that were prepared
     /// before the first call are forgotten.
+    ///
+    /// It also corrects wrong answers of DataFusion's, on every table: see `docs/correctness.md`.
     fn install_lance(&self) -> Result<()>;
 
     /// Makes a folder or bucket prefix the schema `name`, in which `location/t.lance` is the table
@@ -68,7 +70,7 @@ impl SessionContextExt for SessionContext {
         let builder = scan::install(state.clone())
             .with_session_id(state.session_id().to_owned())
             .with_table_factory("LANCE".to_owned(), Arc::new(LanceTableFactory));
-        *state = sql::install(dml::install(builder)).build();
+        *state = sql::install(dml::install(corrections::install(builder))).build();
         catalog::follow_settings(&state);
         catalog::enable_paths(&state);
         Ok(())

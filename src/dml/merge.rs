@@ -22,7 +22,6 @@ use super::merge_keys::join_keys;
 use super::rewrite::{column_of, lance_provider, system_columns, with_addresses};
 use super::sink::Sink;
 use super::statement::{assigned_columns, column_names, plan_with_datafusion};
-use super::subqueries::as_columns;
 use crate::LanceTableProvider;
 use crate::physical_plan::{ADDS_ROW, APPLIES, Effects, KEY_PREFIX, Selection};
 
@@ -246,11 +245,7 @@ impl Planner<'_> {
         };
         let source = with_column(self.source.clone(), lit(true).alias(IN_SOURCE))?.build()?;
         let joined = LogicalPlanBuilder::from(target.clone()).join_on(source, join_type, on)?;
-        let (mut joined, mut conditions) = (joined.build()?, vec![]);
-        for clause in clauses {
-            let condition = clause.condition.clone().unwrap_or(lit(true));
-            conditions.push(as_columns(condition, &mut joined)?);
-        }
+        let joined = joined.build()?;
 
         // Nested, so that a condition is evaluated only for the rows that its clause is about.
         let first_of = |side| {
@@ -258,7 +253,7 @@ impl Planner<'_> {
                 .iter()
                 .zip(0_u32..)
                 .filter(|(clause, _)| clause.side == side);
-            let arms = numbered.map(|(_, n)| (conditions[n as usize].clone(), lit(n)));
+            let arms = numbered.map(|(it, n)| (it.condition.clone().unwrap_or(lit(true)), lit(n)));
             case(None, arms.collect(), lit(ScalarValue::UInt32(None)))
         };
         let sides = vec![

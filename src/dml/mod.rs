@@ -10,7 +10,6 @@ mod merge_keys;
 mod rewrite;
 mod sink;
 mod statement;
-mod subqueries;
 mod write_target;
 
 pub(crate) use rewrite::install;

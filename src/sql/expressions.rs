@@ -81,8 +81,7 @@ pub(super) fn plan(state: &SessionState, mut expr: ast::Expr, schema: &DFSchema)
         .with_config_options(Arc::clone(state.config_options()))
         .with_query_execution_start_time(state.execution_props().query_execution_start_time)
         .build();
-    let simplifier = ExprSimplifier::new(context);
-    simplifier.simplify(simplifier.coerce(expr, schema)?)
+    crate::corrections::simplify(&ExprSimplifier::new(context), expr, schema)
 }
 
 /// Like [`plan`], for an expression that was given as a string.

@@ -196,6 +196,7 @@ async fn through_datafusion(
         }
         _ => {}
     }
+    let plan = crate::corrections::correct_view(plan)?;
     // For EXECUTE this returns the prepared plan, which may be deep.
     let (state, plan) = context.execute_logical_plan(plan).await?.into_parts();
     stack_guard::frame(state, plan)

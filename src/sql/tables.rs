@@ -90,12 +90,15 @@ fn is_taken(error: &datafusion::error::DataFusionError) -> bool {
 /// The table's definition, and the plan of its first rows.
 async fn define(
     state: &mut SessionState,
-    table: CreateTable,
+    mut table: CreateTable,
 ) -> Result<(TableDefinition, LogicalPlan)> {
     limits::check_tree(&table.columns)?;
     limits::check_tree(&table.constraints)?;
     limits::check_tree(&table.order)?;
     let primary_key = primary_key(state, &table.columns, &table.constraints)?;
+    if let Some(query) = &mut table.query {
+        crate::corrections::cast_values(query, &table.columns);
+    }
     let declared = expressions::schema(state, table.columns).await?;
     let mut rows = match table.query {
         Some(query) => Box::pin(plan_query(state, query)).await?,

@@ -4,6 +4,7 @@
 mod capped;
 mod catalog;
 mod checksums;
+mod corrections;
 mod limits;
 mod sample;
 mod search;
