@@ -188,7 +188,7 @@ class Generator:
     def aggregated(self, outer, depth):
         rows, scope = self.rows(outer, depth, ["="])
         total = self.aggregate(scope)
-        value = self.pick(total, total, f"coalesce({total}, 2)", f"{total} + 1")
+        value = self.pick(total, total, f"coalesce(CAST({total} AS BIGINT), 2)", f"{total} + 1")
         test = f"{self.aggregate(scope)} {self.pick(*COMPARISONS)} {self.number()}"
         return f"SELECT {value} {rows}{self.pick('', '', ' HAVING ' + test)}"
 
