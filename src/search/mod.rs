@@ -10,6 +10,7 @@ mod prefilter;
 mod rank;
 mod read;
 mod table;
+mod unindexed_text;
 
 use std::fmt;
 

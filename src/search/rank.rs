@@ -6,7 +6,7 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Float32Type, UInt64Type};
 use datafusion::common::internal_err;
 use datafusion::error::Result;
-use futures::TryStreamExt;
+use futures::{FutureExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::scanner::{RowAddrMask, Scanner};
 use lance_core::ROW_ID;
@@ -15,7 +15,7 @@ use roaring::RoaringTreemap;
 
 use super::nearest::nearest;
 use super::read::RowReader;
-use super::{Query, SCORE, Search};
+use super::{Query, SCORE, Search, unindexed_text};
 use crate::error::At;
 use crate::table::fragment_sizes;
 
@@ -92,6 +92,21 @@ impl Ranker<'_> {
     }
 
     async fn matches(&self, query: &Query<String>) -> Result<Ranking> {
+        let dataset = self.dataset();
+        let has_index = unindexed_text::has_text_index(dataset, &query.column).await?;
+        let mut rows = if has_index || self.search.fast_search {
+            self.indexed_matches(query).await?
+        } else {
+            let mut found = unindexed_text::matches(dataset, query).boxed().await?;
+            found.retain(|(id, _)| self.candidates.is_none_or(|ids| ids.contains(*id)));
+            self.by_address(found).await?
+        };
+        rows.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
+        rows.truncate(self.k);
+        Ok(rows)
+    }
+
+    async fn indexed_matches(&self, query: &Query<String>) -> Result<Ranking> {
         let uri = self.dataset().uri();
         let words = FullTextSearchQuery::new(query.value.clone());
         let words = words.with_column(query.column.clone()).at(uri)?;
@@ -99,10 +114,7 @@ impl Ranker<'_> {
         scanner
             .full_text_search(words.limit(i64::try_from(self.k).ok()))
             .at(uri)?;
-        let mut rows = self.run(scanner, SCORE).await?;
-        rows.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-        rows.truncate(self.k);
-        Ok(rows)
+        self.run(scanner, SCORE).await
     }
 
     /// The rows that the scanner finds, each with its `score`.
@@ -117,14 +129,22 @@ impl Ranker<'_> {
         while let Some(batch) = batches.try_next().await.at(uri)? {
             add_scored_ids(&batch, score, &mut found)?;
         }
-        let (row_ids, scores): (_, Vec<_>) = found.into_iter().unzip();
+        self.by_address(found).await
+    }
+
+    async fn by_address(&self, by_row_id: Vec<(u64, f32)>) -> Result<Ranking> {
+        let (row_ids, scores): (_, Vec<_>) = by_row_id.into_iter().unzip();
         let addresses = self.reader.addresses(row_ids).await?;
         Ok(addresses.into_iter().zip(scores).collect())
     }
 }
 
 /// Adds the id and the `score` of each row of one of Lance's results to `found`.
-fn add_scored_ids(batch: &RecordBatch, score: &str, found: &mut Vec<(u64, f32)>) -> Result<()> {
+pub(super) fn add_scored_ids(
+    batch: &RecordBatch,
+    score: &str,
+    found: &mut Vec<(u64, f32)>,
+) -> Result<()> {
     let row_ids = batch
         .column_by_name(ROW_ID)
         .and_then(|ids| ids.as_primitive_opt::<UInt64Type>());
