@@ -16,6 +16,7 @@ use lance_table::format::IndexMetadata;
 use super::dry_run::DryRun;
 use super::index_change::{DropIndex, NewSegments};
 use super::index_kinds;
+use super::stale_rows::has_stale_rows;
 use crate::error::At;
 use crate::options::{LanceOptions, StatementOptions};
 use crate::transaction::{Target, WriteTransaction};
@@ -142,9 +143,13 @@ pub(crate) async fn optimize(
     let transaction = begin(dataset, session).await?;
     let staged = async {
         let (mut segments, mut names) = (NewSegments::on(dataset).await?, Vec::new());
+        let mut stale = Vec::new();
         for index in indexes {
             let Some(column) = field_of_a_struct(dataset, &index) else {
-                names.push(index.name);
+                match has_stale_rows(dataset, &index.name).await? {
+                    true => stale.push(index.name),
+                    false => names.push(index.name),
+                }
                 continue;
             };
             let mut run = DryRun::on(dataset, None).await?;
@@ -153,7 +158,12 @@ pub(crate) async fn optimize(
                 .at(uri)?;
             segments.add(&run, transaction.staged_files()).await?;
         }
-        if !names.is_empty() {
+        let mut merge_all = OptimizeOptions::merge(dataset.load_indices().await.at(uri)?.len());
+        merge_all.retrain = how.retrain;
+        for (names, how) in [(names, how), (stale, merge_all)] {
+            if names.is_empty() {
+                continue;
+            }
             let (mut run, how) = (DryRun::on(dataset, None).await?, how.index_names(names));
             run.dataset.optimize_indices(&how).await.at(uri)?;
             segments.add(&run, transaction.staged_files()).await?;

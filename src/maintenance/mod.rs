@@ -12,6 +12,7 @@ mod index_kinds;
 pub(crate) mod indexes;
 mod optimize;
 pub(crate) mod remains;
+mod stale_rows;
 pub(crate) mod vacuum;
 pub(crate) mod versions;
 
