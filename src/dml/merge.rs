@@ -24,6 +24,7 @@ use super::sink::Sink;
 use super::statement::{assigned_columns, column_names, plan_with_datafusion};
 use crate::LanceTableProvider;
 use crate::physical_plan::{ADDS_ROW, APPLIES, Effects, KEY_PREFIX, Selection};
+use crate::writer::blob_placeholder;
 
 const IN_SOURCE: &str = "change.in_source";
 const CLAUSE: &str = "change.clause";
@@ -94,7 +95,7 @@ pub(super) async fn plan_merge(state: &SessionState, merge: Merge) -> Result<Log
         by_keys_only: clauses.iter().all(|clause| clause.side != Side::TargetOnly),
         ..Selection::default()
     };
-    let query = planner.query(on, &clauses, source_keys)?;
+    let query = planner.query(on, &clauses, source_keys, &effects)?;
     Sink::plan(name, planner.provider, effects, selection, query)
 }
 
@@ -228,7 +229,13 @@ impl Planner<'_> {
         self.provider.table().schema().fields()
     }
 
-    fn query(&self, on: Vec<Expr>, clauses: &[Clause], keys: Vec<Expr>) -> Result<LogicalPlan> {
+    fn query(
+        &self,
+        on: Vec<Expr>,
+        clauses: &[Clause],
+        keys: Vec<Expr>,
+        effects: &Effects,
+    ) -> Result<LogicalPlan> {
         let target = with_addresses(&self.target, &self.provider)?;
         let identity = system_columns(&self.provider)
             .iter()
@@ -280,7 +287,11 @@ impl Planner<'_> {
                     Some((lit(n), cast(value.clone(), field.data_type().clone())))
                 });
                 // A column that is not set keeps its value, which for a new row is NULL.
-                let kept = column_of(&target, field.name())?;
+                let is_set = effects.updates.iter().any(|set| set.contains(field.name()));
+                let kept = match blob_placeholder(self.provider.table().opened(), field)? {
+                    Some(null) if !is_set => null,
+                    _ => column_of(&target, field.name())?,
+                };
                 outputs.push(case(Some(number.clone()), arms.collect(), kept).alias(field.name()));
             }
             outputs.push(

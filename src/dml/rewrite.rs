@@ -18,6 +18,7 @@ use lance_core::{ROW_ADDR, ROW_ID, is_system_column};
 use super::sink::Sink;
 use crate::LanceTableProvider;
 use crate::physical_plan::{Effects, Selection};
+use crate::writer::blob_placeholder;
 
 const RULE_NAME: &str = "lance_changes";
 
@@ -124,7 +125,10 @@ fn update(
             );
         }
         assigned.extend((!unchanged).then(|| name.clone()));
-        columns.extend((!is_system_column(name)).then(|| value.clone()));
+        match blob_placeholder(provider.table().opened(), field)? {
+            Some(null) if unchanged => columns.push(null.alias(name)),
+            _ => columns.extend((!is_system_column(name)).then(|| value.clone())),
+        }
     }
     let rows = with_addresses(&values.input, &provider)?;
     for name in system_columns(&provider) {

@@ -24,7 +24,7 @@ use crate::error::without_credentials;
 use crate::forward::forward_async;
 use crate::physical_plan;
 use crate::table::TableDefinition;
-use crate::table::check_column_count;
+use crate::table::{check_column_count, without_cast_extensions};
 
 /// The target of that `INSERT`.
 #[derive(Clone)]
@@ -35,7 +35,8 @@ pub(crate) struct WriteTarget {
 }
 
 impl WriteTarget {
-    pub(crate) fn plan(self, rows: LogicalPlan) -> Result<LogicalPlan> {
+    pub(crate) fn plan(mut self, rows: LogicalPlan) -> Result<LogicalPlan> {
+        self.definition.schema = without_cast_extensions(&self.definition.schema, &rows)?;
         check_column_count(self.definition.schema.fields().len())?;
         let name = TableReference::bare(without_credentials(&self.uri));
         let target = provider_as_source(Arc::new(self));

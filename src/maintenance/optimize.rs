@@ -25,7 +25,7 @@ use super::coverage::Coverage;
 use crate::error::Error;
 use crate::options::{parsed, positive};
 use crate::scan::ScanSource;
-use crate::table::{Layout, fragment_sizes, has_narrow_dictionary};
+use crate::table::{Layout, fragment_sizes, has_narrow_dictionary, max_file_bytes};
 use crate::transaction::{Target, latest_of_same_table};
 
 /// How often groups are chosen, if other writers keep changing some of them.
@@ -170,6 +170,10 @@ fn compaction_options(
             }
         }
     }
+    let wanted = options
+        .max_bytes_per_file
+        .unwrap_or(target.params.max_bytes_per_file);
+    options.max_bytes_per_file = Some(max_file_bytes(&target.location.store, wanted));
     Ok(options)
 }
 

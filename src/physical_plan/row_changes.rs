@@ -25,7 +25,9 @@ use super::read_set::{ReadSet, RowsRead, Selection, hash_keys};
 use crate::options::IsolationLevel;
 use crate::scan::ScanSource;
 use crate::transaction::{Change, Dependency, RowChange, StagedFiles, Target, WriteTransaction};
-use crate::writer::{Converter, FragmentWriter, RowIds, WriteMetrics, cooperative, run_all};
+use crate::writer::{
+    Converter, FragmentWriter, KeptBlobs, RowIds, WriteMetrics, cooperative, run_all,
+};
 
 /// True for the rows that a clause applies to. The others were only read.
 pub(crate) const APPLIES: &str = "change.applies";
@@ -51,6 +53,7 @@ pub(crate) struct RowChanges {
     read: Arc<Dataset>,
     selection: Selection,
     changed_columns: Option<Vec<String>>,
+    blobs: Arc<KeptBlobs>,
     splitter: Arc<Splitter>,
 }
 
@@ -79,8 +82,11 @@ impl RowChanges {
             (true, true) => RowIds::Mixed,
         };
         let target = Target::for_change(Arc::clone(&read), &source.options(state), true).await?;
+        let (assigned, adds_row) = (effects.updates.as_deref(), input.index_of(ADDS_ROW).ok());
+        let blobs = KeptBlobs::new(&read, source.table().opened(), input, assigned, adds_row)?;
         Ok(Self {
-            splitter: Arc::new(Splitter::new(&target, input, effects, row_ids)?),
+            splitter: Arc::new(Splitter::new(&target, blobs.schema(), effects, row_ids)?),
+            blobs,
             state: state.clone(),
             target,
             source: source.clone(),
@@ -143,7 +149,7 @@ impl RowChanges {
     ) -> Result<Vec<Fragment>> {
         let added = inputs.into_iter().map(|input| {
             let (splitter, seen) = (Arc::clone(&self.splitter), Arc::clone(seen));
-            let batches = input.map(move |batch| {
+            let batches = self.blobs.fill(input).map(move |batch| {
                 let added = splitter.split(&batch?, &seen)?;
                 Ok::<_, DataFusionError>(futures::stream::iter(added.into_iter().map(Ok)))
             });

@@ -13,6 +13,7 @@ use lance::dataset::transaction::Operation;
 use super::change_exec::{Action, LanceChangeExec};
 use super::input_order::InputOrder;
 use crate::options::LanceOptions;
+use crate::table::mem_wal::{self, Unsupported};
 use crate::table::{Table, fragment_sizes};
 use crate::transaction::{Change, Dependency, StagedFiles, Target, WriteTransaction};
 use crate::writer::WriteMetrics;
@@ -23,6 +24,7 @@ pub(crate) async fn plan_truncate(
     options: &LanceOptions,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let (dataset, _) = table.version_to_change(session).await?;
+    mem_wal::refuse(&dataset, Unsupported::ReplaceRows).await?;
     let target = Target::for_change(dataset, options, false).await?;
     Ok(Arc::new(LanceChangeExec::new(
         Truncate(target),

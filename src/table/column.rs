@@ -11,7 +11,7 @@ pub(crate) struct StoredColumn {
     pub(crate) field: LanceField,
     /// The field ids of the whole top-level column.
     pub(crate) family: Vec<i32>,
-    /// It has one file column to itself, with one value for each row.
+    /// Whether it is stored as exactly one column of a file, with one value for each row.
     is_leaf: bool,
 }
 
@@ -74,11 +74,11 @@ impl StoredColumn {
         let mut files = fragment.files.iter().filter(|file| self.has_part_in(file));
         match (files.next(), files.next()) {
             (None, _) => ColumnLocation::Absent,
-            // A struct spread over several files takes its own NULLs from any of them.
             (Some(file), None) => match self.slot_in(file) {
                 Some(slot) => ColumnLocation::File { file, slot },
                 None => ColumnLocation::Composite,
             },
+            // Any of the files that a struct is spread over can mark the struct as NULL.
             (Some(_), Some(_)) => ColumnLocation::Composite,
         }
     }
@@ -102,7 +102,7 @@ impl StoredColumn {
     }
 }
 
-/// The paths of the fields that are no structs and are reached through structs alone.
+/// The paths of the non-struct fields in `data_type`, descending through structs but not lists.
 pub(crate) fn struct_leaves(name: &str, data_type: &DataType) -> Vec<Vec<String>> {
     let DataType::Struct(children) = data_type else {
         return vec![vec![name.to_owned()]];

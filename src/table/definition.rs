@@ -9,6 +9,7 @@ use datafusion::common::{Result, plan_err};
 use lance_core::datatypes::{LANCE_UNENFORCED_PRIMARY_KEY, LANCE_UNENFORCED_PRIMARY_KEY_POSITION};
 use lance_file::version::ConcreteFileVersion;
 
+use super::field_metadata::drop_blob_encoding;
 use super::layout::{Layout, PartitionTerm, column_named, parse_order, parse_terms};
 use super::types::storable_field;
 use crate::options::TableOptions;
@@ -51,7 +52,7 @@ impl TableDefinition {
         Ok(())
     }
 
-    /// The options that may leave this process: the others can hold credentials.
+    /// The options to send to another process. Storage options are left out: they hold credentials.
     pub(crate) fn options_without_storage(&self) -> Result<HashMap<String, String>> {
         Ok(TableOptions::parse(&self.options)?
             .write
@@ -71,8 +72,8 @@ impl TableDefinition {
         Layout::declare(schema, &terms, &order)
     }
 
-    /// The schema to store. Keys and layouts that came along with the rows of other tables are
-    /// replaced by this definition's.
+    /// The schema to store. It has this definition's key and layout, whatever the metadata of the
+    /// input's fields says.
     pub(crate) fn stored_schema(
         &self,
         options: &TableOptions,
@@ -104,6 +105,7 @@ impl TableDefinition {
                 return plan_err!("cannot make a key of column \"{name}\" of type {data_type}");
             }
             field.set_nullable(false);
+            drop_blob_encoding(field);
             field.metadata_mut().extend([
                 (LANCE_UNENFORCED_PRIMARY_KEY.to_owned(), "true".to_owned()),
                 (
@@ -112,8 +114,12 @@ impl TableDefinition {
                 ),
             ]);
         }
-        self.layout(&Schema::new(fields.clone()), options)?
-            .store(&mut fields)?;
+        let layout = self.layout(&Schema::new(fields.clone()), options)?;
+        // Rows cannot be compared or hashed by a blob, so such a column is stored as plain bytes.
+        for column in layout.projected().1 {
+            drop_blob_encoding(&mut fields[column]);
+        }
+        layout.store(&mut fields)?;
         Ok(Schema::new_with_metadata(
             fields,
             self.schema.metadata().clone(),

@@ -87,7 +87,7 @@ impl PartitionTerm {
     }
 }
 
-/// One field's part in the layout, as stored.
+/// What one field's metadata stores of the layout.
 #[derive(Default, Serialize, Deserialize)]
 struct Role {
     version: u32,
@@ -208,7 +208,7 @@ impl Layout {
         !self.partitions.is_empty() || self.bucket.is_some()
     }
 
-    /// Whether each input partition can be written without seeing the others.
+    /// Whether the table is neither partitioned nor sorted, so inputs can be written independently.
     pub(crate) fn is_free(&self) -> bool {
         !self.is_partitioned() && self.order.is_empty()
     }

@@ -1,10 +1,13 @@
 //! A Lance dataset as a table: its store, its versions, its columns in SQL and its layout.
 
+mod blobs;
 mod bucket;
 mod column;
 mod definition;
+mod field_metadata;
 mod handle;
 mod layout;
+pub(crate) mod mem_wal;
 mod query;
 mod registered_store;
 mod schema;
@@ -12,10 +15,13 @@ mod sizes;
 mod snapshot;
 pub(crate) mod stores;
 mod types;
+mod upload;
 
+pub(crate) use blobs::{DESCRIPTOR_ONLY, holds_blobs, is_blob_descriptor, write_schema};
 pub(crate) use bucket::bucket_of;
 pub(crate) use column::{ColumnLocation, StoredColumn, struct_leaves};
 pub(crate) use definition::{TableDefinition, check_column_count, primary_key};
+pub(crate) use field_metadata::without_cast_extensions;
 pub(crate) use handle::Table;
 pub use handle::TableVersion;
 pub(crate) use layout::{Layout, PartitionTerm};
@@ -24,3 +30,4 @@ pub(crate) use schema::{SystemColumn, child_at, is_indivisible, sql_field, to_sq
 pub(crate) use sizes::{FragmentSize, fragment_sizes};
 pub(crate) use snapshot::{Lineage, ReadVersion, TABLE_ID_KEY, TableIdentity, table_id};
 pub(crate) use types::{has_narrow_dictionary, storable_field};
+pub(crate) use upload::max_file_bytes;

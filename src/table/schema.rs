@@ -8,8 +8,8 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::internal_datafusion_err;
 use datafusion::error::Result;
-use lance_arrow::ARROW_EXT_NAME_KEY;
 use lance_arrow::json::{convert_lance_json_to_arrow, has_json_fields, lance_json_to_arrow_json};
+use lance_arrow::{ARROW_EXT_META_KEY, ARROW_EXT_NAME_KEY, BLOB_META_KEY};
 use lance_core::datatypes::{Field as LanceField, LANCE_UNENFORCED_PRIMARY_KEY};
 
 /// A column that Lance computes for each row.
@@ -50,7 +50,7 @@ impl SystemColumn {
 /// A top-level column as SQL sees it: JSON as text, a blob as its bytes, strings as views.
 pub(crate) fn sql_field(stored: &LanceField, string_views: bool) -> Field {
     let mut field = sql_type(stored, string_views);
-    // The key and the layout describe this table, not the rows that a query takes from it.
+    // A table that is created from a query must not inherit this table's key or layout.
     let is_of_table = |key: &str| {
         key.starts_with("datafusion-lance:") || key.starts_with(LANCE_UNENFORCED_PRIMARY_KEY)
     };
@@ -62,10 +62,13 @@ fn sql_type(stored: &LanceField, string_views: bool) -> Field {
     if stored.is_blob_v2() {
         let mut metadata = stored.metadata.clone();
         metadata.remove(ARROW_EXT_NAME_KEY);
+        metadata.remove(ARROW_EXT_META_KEY);
+        // Lance's mark for bytes that are blobs, so a table made from this column has blobs too.
+        metadata.insert(BLOB_META_KEY.to_owned(), "true".to_owned());
         return Field::new(&stored.name, DataType::LargeBinary, stored.nullable)
             .with_metadata(metadata);
     }
-    // Lance hands out the bytes of top-level blobs only; nested ones read as descriptors.
+    // A blob inside a struct or list reads as its descriptor, not as its bytes.
     let mut stored = stored.clone();
     stored.unload_blobs_recursive();
     let field = lance_json_to_arrow_json(&Field::from(&stored));
@@ -80,7 +83,9 @@ fn sql_type(stored: &LanceField, string_views: bool) -> Field {
 /// Converts an array that Lance read as `stored` to the type that SQL sees.
 pub(crate) fn to_sql_array(stored: &Field, array: ArrayRef, wanted: &DataType) -> Result<ArrayRef> {
     let array = if has_json_fields(stored) {
-        let schema = Arc::new(Schema::new(vec![stored.clone().with_nullable(true)]));
+        // The types differ if a struct also has a blob, which is read as its descriptor.
+        let read = stored.clone().with_data_type(array.data_type().clone());
+        let schema = Arc::new(Schema::new(vec![read.with_nullable(true)]));
         let text = convert_lance_json_to_arrow(&RecordBatch::try_new(schema, vec![array])?)?;
         Arc::clone(text.column(0))
     } else {
@@ -92,7 +97,7 @@ pub(crate) fn to_sql_array(stored: &Field, array: ArrayRef, wanted: &DataType) -
     Ok(cast(&array, wanted)?)
 }
 
-/// The field of nested structs that `path` names. It is NULL where a struct above it is.
+/// The struct field at `path`. A value is NULL if any struct around it is NULL.
 pub(crate) fn child_at(array: &ArrayRef, path: &[String]) -> Result<ArrayRef> {
     let mut array = Arc::clone(array);
     for name in path {

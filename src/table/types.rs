@@ -8,8 +8,12 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::{Result, plan_datafusion_err};
+use lance_arrow::FieldExt;
 use lance_core::datatypes::LANCE_FIELD_ID_KEY;
 use lance_file::version::ConcreteFileVersion::{self, V1, V2_0, V2_1};
+
+use super::blobs::{DESCRIPTOR_ONLY, is_blob_descriptor};
+use super::field_metadata::drop_unfit_metadata;
 
 /// The top-level field that stores `field` in files of `version`.
 pub(crate) fn storable_field(field: &Field, version: ConcreteFileVersion) -> Result<Field> {
@@ -28,14 +32,18 @@ fn storable(field: &Field, version: ConcreteFileVersion) -> Result<Field, String
     if field.name().is_empty() || field.name().contains('`') {
         return Err("a name cannot be empty or contain a backtick; rename it with AS".to_owned());
     }
+    if field.is_blob() && is_blob_descriptor(field.data_type()) {
+        return Err(DESCRIPTOR_ONLY.to_owned());
+    }
     let data_type = storable_type(field.data_type(), version)?;
     let nullable = field.is_nullable() || data_type.is_null();
     let mut field = field
         .clone()
         .with_data_type(data_type)
         .with_nullable(nullable);
-    // An id that came with the rows belongs to another table.
+    // A field id in the input belongs to the table that the rows were read from.
     field.metadata_mut().remove(LANCE_FIELD_ID_KEY);
+    drop_unfit_metadata(&mut field, version);
     Ok(field)
 }
 
@@ -53,7 +61,7 @@ fn storable_type(data_type: &DataType, version: ConcreteFileVersion) -> Result<D
         RunEndEncoded(_, values) => storable_type(values.data_type(), version)?,
         Dictionary(key, values) => match storable_type(values, version)? {
             values @ (Utf8 | LargeUtf8 | Binary | LargeBinary) if version != V1 => {
-                // Batches that each fit a narrow key can together outgrow it.
+                // The batches of one file can hold more values than an 8-bit or 16-bit key counts.
                 let key = if is_narrow(key) {
                     Int32
                 } else {
@@ -108,7 +116,7 @@ fn is_narrow(key: &DataType) -> bool {
     key.primitive_width().is_some_and(|bytes| bytes < 4)
 }
 
-/// Whether a column has a dictionary with keys of 8 or 16 bits, as only other tools make them.
+/// Whether a column has a dictionary with keys of 8 or 16 bits. Only other tools create those.
 pub(crate) fn has_narrow_dictionary(data_type: &DataType) -> bool {
     use DataType::*;
     match data_type {

@@ -22,7 +22,7 @@ use super::lease::{Activity, Lease};
 use super::staged_files::{StagedFiles, check_files};
 use super::target::Target;
 use crate::error::{At, Error};
-use crate::table::{ReadVersion, stores};
+use crate::table::{ReadVersion, mem_wal, stores};
 
 /// How long a commit keeps losing races before it reports a conflict.
 const CONTENTION_LIMIT: Duration = Duration::from_secs(600);
@@ -106,7 +106,11 @@ impl<'a> Committer<'a> {
                     return Ok(None);
                 }
                 check_dependency(target, change.dependency(), latest).await?;
-                change.operation(latest, self.staged).await?
+                let operation = change.operation(latest, self.staged).await?;
+                if let Some(operation) = &operation {
+                    mem_wal::check(latest, operation).await?;
+                }
+                operation
             }
         };
         self.staged.seal().await?;

@@ -25,8 +25,9 @@ use super::spec::{Mode, WriteSpec, new_id};
 use crate::error::{At, Error, without_credentials};
 use crate::format::encode::{FileEncoder, RecentSymbols};
 use crate::options::{BaseRef, LanceOptions, Settings, TableOptions};
+use crate::table::mem_wal::{self, Unsupported};
 use crate::table::stores::{self, Location, version_of};
-use crate::table::{Layout, ReadVersion, TableDefinition};
+use crate::table::{Layout, ReadVersion, TableDefinition, write_schema};
 
 /// Everything that a write is asked to do, before the table has been consulted.
 pub(crate) struct Request<'a> {
@@ -80,6 +81,9 @@ impl Target {
                 return Err(Error::from_lance(uri, exists));
             }
             ensure_can_write_manifest(&dataset.manifest).at(uri)?;
+            if mode != Mode::Append {
+                mem_wal::refuse(dataset, Unsupported::ReplaceRows).await?;
+            }
         }
         let kept = dataset.as_deref().filter(|_| mode != Mode::Redefine);
         // Only SQL's OR REPLACE starts afresh; an overwrite from Rust keeps the table's options.
@@ -153,7 +157,7 @@ impl Target {
         session: &LanceOptions,
         reads_target: bool,
     ) -> Result<Arc<Self>> {
-        Self::plan(Request {
+        let mut target = Self::plan(Request {
             location: Location::of(&dataset).await?,
             definition: &TableDefinition::new(Arc::new(Schema::empty())),
             read: reads_target.then(|| Arc::clone(&dataset)),
@@ -162,7 +166,12 @@ impl Target {
             session,
             params: None,
         })
-        .await
+        .await?;
+        if let Some(target) = Arc::get_mut(&mut target) {
+            // A change writes no references to external blobs but those that the table has.
+            target.params.allow_external_blob_outside_bases = true;
+        }
+        Ok(target)
     }
 
     /// Opens the table of a spec that was planned in another process.
@@ -195,7 +204,7 @@ impl Target {
         params.target_bases = None;
         params.target_base_names_or_paths = None;
         params.target_all_bases = None;
-        let schema = Arc::new(Schema::from(&spec.schema));
+        let schema = Arc::new(write_schema(&spec.schema));
         Ok(Arc::new(Self {
             layout: Layout::of(&schema)?,
             file_version: spec.settings.file_version.unwrap_or_default().resolve(),

@@ -1,4 +1,4 @@
-//! Converts incoming batches to a table's stored types, without loss or not at all.
+//! Converts incoming batches to a table's stored types, or fails if that would change a value.
 //!
 //! Columns and struct fields are matched by name, and a missing one is NULL. A value that would
 //! not read back as it was given is an error that names its column.
@@ -12,11 +12,13 @@ use arrow::array::{
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 use arrow::error::ArrowError;
-use datafusion::common::{Result, exec_datafusion_err, plan_err};
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err, plan_err};
+use lance_arrow::FieldExt;
 use lance_arrow::json::{JsonArray, is_json_field};
-use lance_arrow::{ARROW_EXT_NAME_KEY, BLOB_V2_EXT_NAME};
 use lance_file::version::ConcreteFileVersion;
 
+use super::packed::packable;
+use crate::table::{DESCRIPTOR_ONLY, is_blob_descriptor};
 use crate::transaction::Target;
 
 /// Keeps a converted column well within the 32-bit offsets of Utf8 and Binary.
@@ -37,7 +39,7 @@ impl Converter {
         Self::new(input, Arc::clone(target.schema()), target.file_version)
     }
 
-    /// Fails if no rows of `input` could be stored. Lance's system columns in `input` are left out.
+    /// Fails if the columns of `input` do not fit `schema`. Lance's system columns are ignored.
     pub(crate) fn new(
         input: &Schema,
         schema: SchemaRef,
@@ -78,7 +80,8 @@ impl Converter {
         })
     }
 
-    /// Leaves the string views of `input` as they are in the `Utf8` columns that `may_wait`.
+    /// Leaves string views unconverted in the `Utf8` columns for which `may_wait` is true. The caller
+    /// converts them later, as part of a copy that it makes anyway.
     pub(super) fn keeping_views(self, input: &Schema, may_wait: impl Fn(usize) -> bool) -> Self {
         let fields = self.schema.fields().iter().zip(&self.sources).enumerate();
         let fields = fields.map(|(column, (field, source))| {
@@ -128,13 +131,7 @@ impl Converter {
                 None => Ok(new_null_array(field.data_type(), rows)),
             };
             let column = column.and_then(|column| self.checked(column, field));
-            column.map_err(|error| {
-                exec_datafusion_err!(
-                    "cannot write column \"{}\": {}",
-                    field.name(),
-                    reason(error)
-                )
-            })
+            column.map_err(|error| cannot_write(field, error))
         });
         let columns = columns.collect::<Result<_>>()?;
         Ok(vec![RecordBatch::try_new(
@@ -157,8 +154,18 @@ impl Converter {
                 "files of data_storage_version {version} cannot hold {lost}"
             ));
         }
-        Ok(column)
+        packable(column, field)
     }
+}
+
+/// One column in the type of `field`. It is not checked for NULLs.
+pub(super) fn convert_column(array: &ArrayRef, field: &Field) -> Result<ArrayRef> {
+    convert(array, field).map_err(|error| cannot_write(field, error))
+}
+
+fn cannot_write(field: &Field, error: ArrowError) -> DataFusionError {
+    let name = field.name();
+    exec_datafusion_err!("cannot write column \"{name}\": {}", reason(error))
 }
 
 fn view_bytes(column: &ArrayRef) -> usize {
@@ -169,7 +176,7 @@ fn view_bytes(column: &ArrayRef) -> usize {
     }
 }
 
-/// What an old file format would silently store as something else.
+/// Names a kind of value in `array` that files of `version` would store as another value.
 fn lost_in(version: ConcreteFileVersion, array: &ArrayRef, nullable: bool) -> Option<&'static str> {
     let legacy = version == ConcreteFileVersion::V1;
     let has_nulls = array.null_count() > 0;
@@ -216,11 +223,17 @@ fn convert(array: &ArrayRef, field: &Field) -> Result<ArrayRef, ArrowError> {
                 JsonArray::try_from_iter(text.as_string_view())?.into_inner(),
             ))
         }
-        (Binary | LargeBinary | BinaryView, Struct(fields)) if is_blob(field) => {
+        (Binary | LargeBinary | BinaryView, Struct(fields)) if field.is_blob_v2() => {
             let data = Field::new("data", from.clone(), true);
             let (columns, nulls) = (vec![Arc::clone(array)], array.nulls().cloned());
             let blobs = StructArray::try_new(vec![data].into(), columns, nulls)?;
             Ok(Arc::new(convert_struct(&blobs, fields)?))
+        }
+        (Struct(_), Struct(_)) if field.is_blob_v2() && is_blob_descriptor(from) => {
+            match array.null_count() == array.len() {
+                true => Ok(new_null_array(to, array.len())),
+                false => refuse(DESCRIPTOR_ONLY.to_owned()),
+            }
         }
         (Struct(_), Struct(fields)) => Ok(Arc::new(convert_struct(array.as_struct(), fields)?)),
         (Map(..), Map(entries, sorted)) => convert_map(array.as_map(), entries, *sorted),
@@ -302,7 +315,7 @@ fn convert_list<O: OffsetSizeTrait>(
     )?))
 }
 
-/// Keys and values go by position: writers disagree on their names.
+/// Keys and values are matched by position, because writers name them differently.
 fn convert_map(maps: &MapArray, entries: &FieldRef, sorted: bool) -> Result<ArrayRef, ArrowError> {
     let DataType::Struct(fields) = entries.data_type() else {
         return refuse("its entries are not pairs".to_owned());
@@ -320,11 +333,7 @@ fn convert_map(maps: &MapArray, entries: &FieldRef, sorted: bool) -> Result<Arra
     )?))
 }
 
-fn is_blob(field: &Field) -> bool {
-    (field.metadata().get(ARROW_EXT_NAME_KEY)).is_some_and(|name| name == BLOB_V2_EXT_NAME)
-}
-
-/// Types whose values mean the same kind of thing.
+/// A value is converted only to another type of its family.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Family {
     Text,
@@ -355,7 +364,7 @@ fn family(data_type: &DataType) -> Option<Family> {
     })
 }
 
-/// A cast that fails where the default one gives NULL.
+/// Fails on a value that does not fit, where Arrow's default cast gives NULL.
 fn cast(array: &dyn Array, to: &DataType) -> Result<ArrayRef, ArrowError> {
     let options = CastOptions {
         safe: false,

@@ -4,6 +4,9 @@
 //! no reader sees until a transaction commits them.
 
 // A module imports only from those above it.
+mod packed;
+mod stored_blobs;
+
 mod convert;
 mod memory;
 mod spill;
@@ -11,6 +14,7 @@ mod spill;
 mod streams;
 
 mod data_file;
+mod kept_blobs;
 mod sort;
 
 mod context;
@@ -24,6 +28,7 @@ mod fragment_writer;
 pub(crate) use context::{RowIds, WriteMetrics};
 pub(crate) use convert::Converter;
 pub(crate) use fragment_writer::FragmentWriter;
+pub(crate) use kept_blobs::{KeptBlobs, blob_placeholder};
 pub(crate) use memory::buffer_size;
 pub(crate) use sort::{ordering, sorted};
 pub(crate) use spill::SpillBuffer;

@@ -18,7 +18,7 @@ use super::context::WriteContext;
 use super::data_file::{ClosedFile, OpenFile};
 use super::memory::{Claim, buffer_size};
 use crate::format::batch_bytes;
-use crate::table::has_narrow_dictionary;
+use crate::table::{has_narrow_dictionary, max_file_bytes};
 
 /// Small batches are coalesced up to this many rows or bytes before they are written.
 const COALESCED_ROWS: usize = 2048;
@@ -182,7 +182,7 @@ impl RollingFileWriter {
         let target = Arc::clone(&self.context.target);
         let (max_rows, max_bytes) = (
             target.settings().max_rows_per_file,
-            target.settings().max_bytes_per_file,
+            max_file_bytes(&target.location.store, target.settings().max_bytes_per_file),
         );
         while batch.num_rows() > 0 {
             let rows = batch.num_rows().min(max_rows - self.open_size.rows);

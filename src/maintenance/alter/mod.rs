@@ -27,6 +27,7 @@ use crate::error::Error;
 use crate::options::LanceOptions;
 use crate::scan::ScanSource;
 use crate::stats;
+use crate::table::mem_wal::{self, Unsupported};
 use crate::transaction::{Change, Dependency, StagedFiles, Target, WriteTransaction};
 pub(crate) use update::SchemaUpdate;
 
@@ -38,6 +39,9 @@ pub(crate) async fn commit(state: &SessionState, mut update: SchemaUpdate<'_>) -
     }
     let tightened = update.made_required();
     let computes = update.needs_values();
+    if computes {
+        mem_wal::refuse(dataset, Unsupported::ComputeColumn).await?;
+    }
     let reads_rows = computes || !tightened.is_empty();
     let target = Target::for_change(
         Arc::clone(dataset),

@@ -242,6 +242,8 @@ impl<'a> SchemaUpdate<'a> {
         let can_be_absent = |new: &NewColumn| {
             matches!(&new.value, Expr::Literal(value, _) if value.is_null())
                 && new.field.is_nullable()
+                // A 2.0 file cannot hold a NULL struct, so those rows could never be written again.
+                && !(self.file_version() == ConcreteFileVersion::V2_0 && matches!(new.field.data_type(), DataType::Struct(_)))
                 && self.file_version() != ConcreteFileVersion::V1
                 && self.kept_fields().count() == self.before.fields().len()
                 && !self

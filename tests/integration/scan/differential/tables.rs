@@ -8,6 +8,7 @@ use lance::dataset::optimize::{CompactionOptions, compact_files};
 use lance::dataset::transaction::Operation;
 use lance::dataset::{ColumnAlteration, NewColumnTransform, UpdateBuilder};
 use lance_file::version::LanceFileVersion::{self, Legacy, V2_0, V2_1, V2_2};
+use lance_table::feature_flags::{FLAG_UNSTABLE_DATA_OVERLAY_FILES, can_read_dataset};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -160,7 +161,13 @@ impl Case {
                     ColumnAlteration::new(column.name().clone()).rename(format!("renamed{step}"));
                 dataset.alter_columns(&[renamed]).await.unwrap();
             }
-            10 | 11 if matches!(self.version, V2_1 | V2_2) => self.overlay().await,
+            // A release build of Lance refuses overlays, unless an environment variable allows them.
+            10 | 11
+                if matches!(self.version, V2_1 | V2_2)
+                    && can_read_dataset(FLAG_UNSTABLE_DATA_OVERLAY_FILES) =>
+            {
+                self.overlay().await
+            }
             _ => self.index(column).await,
         }
         self.stored.dataset.checkout_latest().await.unwrap();
