@@ -3,6 +3,7 @@
 
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/datafusion-lance
 venv=$cache/venv
+latest_venv=$cache/venv-latest
 
 target_directory() {
     cargo metadata --no-deps --format-version 1 | sed 's/.*"target_directory":"\([^"]*\)".*/\1/'
@@ -49,12 +50,20 @@ need_protoc() {
     protoc_works "$PROTOC"
 }
 
+# Makes the virtual environment $1 hold the packages that the file $2 lists.
+need_venv() {
+    cmp -s "$2" "$1/requirements.txt" && "$1/bin/python" -c '' && return
+    python3 -m venv --clear "$1"
+    "$1/bin/pip" install --quiet -r "$2"
+    cp "$2" "$1/requirements.txt"
+}
+
 need_python() {
-    local wanted=tests/python/requirements.txt
-    cmp -s $wanted "$venv/requirements.txt" && "$venv/bin/python" -c '' && return
-    python3 -m venv --clear "$venv"
-    "$venv/bin/pip" install --quiet -r $wanted
-    cp $wanted "$venv/requirements.txt"
+    need_venv "$venv" tests/python/requirements.txt
+}
+
+need_latest_lance() {
+    need_venv "$latest_venv" tests/python/requirements-latest.txt
 }
 
 # SeaweedFS before 4.18 does not honour conditional puts, which commits rely on.

@@ -15,12 +15,22 @@ class Database:
     def table(self, name):
         return str(self.path / f"{name}.lance")
 
+    def run(self, statements, *arguments):
+        command = ["lance-sql", "-q", "--format=ndjson", *arguments, "-c", statements]
+        return subprocess.run(command, cwd=self.path, capture_output=True, text=True, timeout=300)
+
     def sql(self, statements, *arguments):
         """The rows that the statements print, as dictionaries."""
-        command = ["lance-sql", "-q", "--format=ndjson", *arguments, "-c", statements]
-        done = subprocess.run(command, cwd=self.path, capture_output=True, text=True, timeout=300)
+        done = self.run(statements, *arguments)
         assert done.returncode == 0, done.stderr
         return [json.loads(line) for line in done.stdout.splitlines()]
+
+    def error(self, statements):
+        """The message with which the statements are refused."""
+        done = self.run(statements)
+        assert done.returncode == 1, done.stderr
+        assert "panicked" not in done.stderr
+        return done.stderr
 
 
 @pytest.fixture
