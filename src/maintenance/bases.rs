@@ -9,7 +9,7 @@ use lance::dataset::write::PRIMARY_BASE_ID;
 use lance_object_store::path::Path;
 use lance_table::format::{DataFile, Fragment};
 
-use crate::error::At;
+use crate::error::{At, Error};
 use crate::options::LanceOptions;
 use crate::table::stores;
 use crate::transaction::{
@@ -66,8 +66,11 @@ impl BaseFiles {
             return Ok(files);
         }
         for version in dataset.version_refs().await.at(&uri)? {
+            // Its files may live on in a later version, which came too late for this listing.
             let Some(found) = stores::stored_version(dataset, version.version).await? else {
-                continue;
+                let reason =
+                    "another cleanup of the table is under way; try again when it has ended";
+                return Err(Error::conflict(&uri, reason));
             };
             let stored = found
                 .fragments()

@@ -13,10 +13,10 @@ use lance::Dataset;
 use lance::dataset::cleanup::CleanupPolicy;
 
 use super::bases::BaseFiles;
-use crate::error::{At, without_credentials};
+use crate::error::{At, Error, without_credentials};
 use crate::options::StatementOptions;
 use crate::stats;
-use crate::table::stores::Location;
+use crate::table::stores::{Location, is_missing};
 use crate::transaction::Lease;
 
 /// How long a version stays readable after it stopped being the latest, unless told otherwise.
@@ -53,7 +53,15 @@ async fn clean(dataset: &Arc<Dataset>, options: StatementOptions) -> Result<Remo
     let uri = dataset.uri();
     let policy = policy(dataset, options).await?;
     let base_files = BaseFiles::of(dataset).await?;
-    let removed = dataset.cleanup_with_policy(policy).await.at(uri)?;
+    let removed = match dataset.cleanup_with_policy(policy).await {
+        Err(error) if is_missing(&error) => {
+            return Err(Error::conflict(
+                uri,
+                "another cleanup removed a version first; try again",
+            ));
+        }
+        removed => removed.at(uri)?,
+    };
     let kept = BaseFiles::of(dataset).await?;
     let mut unused = base_files.without(&kept);
     // A branch may still use files that no version of the table names.

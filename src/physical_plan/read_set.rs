@@ -1,8 +1,9 @@
 //! What an UPDATE, DELETE or MERGE depends on, and whether other writers have changed that.
 //!
-//! The level is WriteSerializable. If the others only added rows, the statement is ordered before
-//! them, and it conflicts only where it inserts a key that they added. Otherwise it is ordered after
-//! them, which holds if they left the rows that it read alone, and wrote none that it would select.
+//! The level is WriteSerializable. If the others only appended, without reading the table, the
+//! statement is ordered before them, and it conflicts only where it inserts a key that they added.
+//! Otherwise it is ordered after them, which holds if they left the rows that it read alone, and
+//! wrote none that it would select.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -21,7 +22,7 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 use crate::error::Error;
 use crate::scan::ScanSource;
 use crate::stats::ZONE_ROWS;
-use crate::transaction::{deletions_since, fragments_by_id};
+use crate::transaction::{deletions_since, fragments_by_id, is_derived};
 
 /// Which rows of its table a statement could select.
 #[derive(Debug, Clone, Default)]
@@ -92,7 +93,10 @@ impl<'a> ReadSet<'a> {
         let (before, now) = (fragments_by_id(self.read), fragments_by_id(latest));
         let only_appends = before
             .iter()
-            .all(|(id, fragment)| now.get(id) == Some(fragment));
+            .all(|(id, fragment)| now.get(id) == Some(fragment))
+            && now
+                .iter()
+                .all(|(id, fragment)| before.contains_key(id) || !is_derived(fragment));
         if !only_appends && self.selection.reads_any_row {
             return Err(self.conflict("changed the table"));
         }

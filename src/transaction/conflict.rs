@@ -18,6 +18,14 @@ use super::target::Target;
 use crate::error::{At, Error};
 use crate::table::{Lineage, ReadVersion, stores};
 
+/// Ends the name of a data file whose rows were computed from its own table.
+pub(super) const DERIVED_FILE_ENDING: &str = "-derived.lance";
+
+/// Whether the writer of `fragment` read the table first, as far as the manifest shows.
+pub(crate) fn is_derived(fragment: &Fragment) -> bool {
+    (fragment.files.iter()).any(|file| file.path.ends_with(DERIVED_FILE_ENDING))
+}
+
 /// Whether the transaction named `id` made this version.
 pub(crate) fn was_made_by(dataset: &Dataset, id: &str) -> bool {
     (dataset.manifest.transaction_file.as_ref()).is_some_and(|name| name.contains(id))

@@ -4,14 +4,15 @@
 //! cleanup may have freed it, or the table may have been dropped. The manifest is then an orphan:
 //! no later version has its change. Manifests do not name their parent, so the evidence is:
 //!
-//! - a later version has a file that only this commit made, or does not fit on top of it;
-//! - cleanup removes old versions together, transaction files first, and spares only the newer ones
-//!   and those that a tag or branch names. So a version that is whole and unnamed shows that no
-//!   cleanup has removed a later one since it was put.
+//! 1. A later version has, or compacted, a file that only this commit made.
+//! 2. Version N + 2 is, or is not, what its own operation would make of this manifest.
+//! 3. Only where those say nothing: Lance's cleanup removes old versions together, transaction files
+//!    first, and spares those that a tag or branch names. So a version that is whole and unnamed
+//!    shows that no such cleanup has removed a later one since it was put.
 //!
-//! This holds for the cleanup of every Lance client.
+//! The last does not hold for a cleanup of chosen versions, or if a tag was dropped just after.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use datafusion::common::Result;
@@ -22,7 +23,7 @@ use lance_object_store::path::Path;
 use lance_table::format::Fragment;
 use uuid::Uuid;
 
-use super::conflict::{file_names, same_fields};
+use super::conflict::{file_names, fragments_by_id, same_fields};
 use super::lease::{Activity, Lease};
 use crate::error::{At, Error};
 use crate::table::stores::{self, Location};
@@ -101,25 +102,53 @@ async fn check_overtaken(
     if has_new_file(latest, parent, ours).await? {
         return Ok(Descent::Confirmed);
     }
-    let Some(next) = stores::version_of(latest, ours.version_id() + 1).await? else {
-        return Ok(match escaped_cleanup(location, ours).await? {
-            true => Descent::Orphaned,
-            false => Descent::Unknown,
-        });
+    let later = ours.version_refs().await.at(ours.uri())?.into_iter();
+    let first = later
+        .map(|found| found.version)
+        .find(|version| *version > ours.version_id());
+    let Some(next) = stores::version_of(latest, first.unwrap_or(latest.version_id())).await? else {
+        return Ok(Descent::Unknown);
     };
-    Ok(match follows(&next, parent, ours).await? {
-        Some(true) => Descent::Confirmed,
-        Some(false) => Descent::Orphaned,
-        None if escaped_cleanup(location, parent).await? => Descent::Confirmed,
-        None => Descent::Unknown,
-    })
+    let operation = Box::pin(next.read_transaction()).await.ok().flatten();
+    let operation = operation.map(|transaction| transaction.operation);
+    if has_new_file(&next, parent, ours).await?
+        || compacts_new_file(operation.as_ref(), parent, ours)
+    {
+        return Ok(Descent::Confirmed);
+    }
+    if next.version_id() > ours.version_id() + 1 {
+        // A cleanup took the parent and the versions after ours, so ours was not there yet.
+        let came_late =
+            escaped_cleanup(location, ours).await? && !escaped_cleanup(location, parent).await?;
+        return Ok(if came_late {
+            Descent::Orphaned
+        } else {
+            Descent::Unknown
+        });
+    }
+    let indexes = [
+        index_ids(parent).await?,
+        index_ids(ours).await?,
+        index_ids(&next).await?,
+    ];
+    match operation.and_then(|operation| compare([parent, ours, &next], &operation, &indexes)) {
+        Some(descent) => Ok(descent),
+        None if escaped_cleanup(location, parent).await? => Ok(Descent::Confirmed),
+        None => Ok(Descent::Unknown),
+    }
+}
+
+fn compacts_new_file(operation: Option<&Operation>, parent: &Dataset, ours: &Dataset) -> bool {
+    let Some(Operation::Rewrite { groups, .. }) = operation else {
+        return false;
+    };
+    let read = Vec::from_iter(groups.iter().flat_map(|group| group.old_fragments.clone()));
+    shares_new_file([parent.fragments(), ours.fragments(), &read])
 }
 
 /// Whether `later` has a data file, deletion file or index that `ours` added to `parent`.
 async fn has_new_file(later: &Dataset, parent: &Dataset, ours: &Dataset) -> Result<bool> {
-    if keeps_an_addition([parent, ours, later].map(|d| file_names(d.fragments()).collect()))
-        || keeps_an_addition([parent, ours, later].map(deletion_files))
-    {
+    if shares_new_file([parent.fragments(), ours.fragments(), later.fragments()]) {
         return Ok(true);
     }
     let indexes = index_ids(ours).await?;
@@ -132,10 +161,21 @@ fn keeps_an_addition<T: Eq + std::hash::Hash>([parent, ours, later]: [HashSet<T>
     ours.difference(&parent).any(|added| later.contains(added))
 }
 
-fn deletion_files(dataset: &Dataset) -> HashSet<(u64, (u64, u64))> {
-    let fragments = dataset.fragments().iter();
-    let files = fragments.filter_map(|fragment| Some((fragment.id, state(fragment).1?)));
+fn shares_new_file(versions: [&[Fragment]; 3]) -> bool {
+    keeps_an_addition(versions.map(|fragments| file_names(fragments).collect()))
+        || keeps_an_addition(versions.map(deletion_files))
+}
+
+fn deletion_files(fragments: &[Fragment]) -> HashSet<(u64, (u64, u64))> {
+    let files = fragments
+        .iter()
+        .filter_map(|fragment| Some((fragment.id, deletion_file(fragment)?)));
     files.collect()
+}
+
+fn deletion_file(fragment: &Fragment) -> Option<(u64, u64)> {
+    let file = fragment.deletion_file.as_ref()?;
+    Some((file.read_version, file.id))
 }
 
 async fn index_ids(dataset: &Dataset) -> Result<HashSet<Uuid>> {
@@ -143,62 +183,125 @@ async fn index_ids(dataset: &Dataset) -> Result<HashSet<Uuid>> {
     Ok(indexes.iter().map(|index| index.uuid).collect())
 }
 
-/// The data files and the deletion file of a fragment.
-type State<'a> = (Vec<&'a str>, Option<(u64, u64)>);
-
-fn state(fragment: &Fragment) -> State<'_> {
-    let deletions = fragment.deletion_file.as_ref();
-    (
-        file_names(std::slice::from_ref(fragment)).collect(),
-        deletions.map(|file| (file.read_version, file.id)),
-    )
+/// What an operation does to the fragments that it finds.
+#[derive(Default)]
+struct Footprint {
+    removed: HashSet<u64>,
+    /// Those of which it deletes some rows.
+    changed: HashSet<u64>,
+    added: usize,
+    /// How many fragment ids it uses up.
+    new_ids: u64,
 }
 
-fn states(dataset: &Dataset) -> HashMap<u64, State<'_>> {
-    let fragments = dataset.fragments().iter();
-    fragments
-        .map(|fragment| (fragment.id, state(fragment)))
-        .collect()
-}
-
-/// Whether `next`, the version right after `ours`, was built on it. `None` if its operation could
-/// have hidden the signs.
-async fn follows(next: &Dataset, parent: &Dataset, ours: &Dataset) -> Result<Option<bool>> {
-    if has_new_file(next, parent, ours).await? {
-        return Ok(Some(true));
-    }
-    let Ok(Some(transaction)) = Box::pin(next.read_transaction()).await else {
-        return Ok(None);
-    };
-    let [before, mine, after] = [parent, ours, next].map(states);
-    let ids_used = |dataset: &Dataset| dataset.manifest.max_fragment_id().map_or(0, |id| id + 1);
-    let (appended, new_ids) = match &transaction.operation {
-        Operation::Append { fragments } => (fragments.len(), fragments.len() as u64),
-        Operation::ReserveFragments { num_fragments } => (0, u64::from(*num_fragments)),
-        // These never bring a fragment back, nor replace its data files.
-        Operation::Delete { .. }
-        | Operation::Rewrite { .. }
-        | Operation::CreateIndex { .. }
-        | Operation::Update {
-            update_mode: Some(UpdateMode::RewriteRows),
-            ..
-        } => {
-            let contradicts = after.iter().any(|(id, found)| match mine.get(id) {
-                Some(own) if own == found => false,
-                Some(own) if !own.0.iter().any(|file| found.0.contains(file)) => true,
-                _ => before.get(id) == Some(found),
-            });
-            return Ok((contradicts || ids_used(next) < ids_used(ours)).then_some(false));
+impl Footprint {
+    /// `None` for an operation that may replace any fragment or file.
+    fn of(operation: &Operation) -> Option<Self> {
+        let ids = |fragments: &[Fragment]| fragments.iter().map(|fragment| fragment.id).collect();
+        let mut footprint = Self::default();
+        match operation {
+            Operation::Append { fragments } => footprint.added = fragments.len(),
+            Operation::Delete {
+                updated_fragments,
+                deleted_fragment_ids,
+                ..
+            } => {
+                footprint.changed = ids(updated_fragments);
+                footprint.removed.extend(deleted_fragment_ids);
+            }
+            Operation::Update {
+                updated_fragments,
+                removed_fragment_ids,
+                new_fragments,
+                update_mode: Some(UpdateMode::RewriteRows),
+                ..
+            } => {
+                footprint.changed = ids(updated_fragments);
+                footprint.removed.extend(removed_fragment_ids);
+                footprint.added = new_fragments.len();
+            }
+            Operation::Rewrite { groups, .. } => {
+                for group in groups {
+                    footprint
+                        .removed
+                        .extend(group.old_fragments.iter().map(|fragment| fragment.id));
+                    footprint.added += group.new_fragments.len();
+                }
+            }
+            Operation::ReserveFragments { num_fragments } => {
+                footprint.new_ids = (*num_fragments).into()
+            }
+            Operation::CreateIndex { .. }
+            | Operation::Merge { .. }
+            | Operation::Project { .. }
+            | Operation::UpdateConfig { .. } => {}
+            _ => return None,
         }
-        _ => return Ok(None),
+        if matches!(operation, Operation::Append { .. }) {
+            footprint.new_ids = footprint.added as u64;
+        }
+        Some(footprint)
+    }
+}
+
+/// Compares `next` with what its `operation` would make of `ours`. `None` if they agree only
+/// because that operation wiped out what `ours` changed.
+fn compare(
+    [parent, ours, next]: [&Dataset; 3],
+    operation: &Operation,
+    [old_indexes, own_indexes, next_indexes]: &[HashSet<Uuid>; 3],
+) -> Option<Descent> {
+    let (footprint, after) = (Footprint::of(operation)?, fragments_by_id(next));
+    let fields: HashSet<i32> = next.schema().field_ids().into_iter().collect();
+    let is_kept = |own: &Fragment| match after.get(&own.id) {
+        None => footprint.removed.contains(&own.id),
+        Some(found) => {
+            let mut needed = own
+                .files
+                .iter()
+                .filter(|file| file.fields.iter().any(|id| fields.contains(id)));
+            (footprint.changed.contains(&own.id) || deletion_file(own) == deletion_file(found))
+                && needed.all(|file| found.files.iter().any(|kept| kept.path == file.path))
+        }
     };
-    let keeps_all = after.len() == mine.len() + appended
-        && mine.iter().all(|(id, own)| after.get(id) == Some(own))
-        && ids_used(next) >= ids_used(ours) + new_ids
-        && same_fields(&ours.schema().fields, &next.schema().fields);
-    Ok(Some(
-        keeps_all && index_ids(next).await? == index_ids(ours).await?,
-    ))
+    let left = ours
+        .fragments()
+        .iter()
+        .filter(|own| !footprint.removed.contains(&own.id));
+    let ids_used = |dataset: &Dataset| dataset.manifest.max_fragment_id().map_or(0, |id| id + 1);
+    let alters = matches!(
+        operation,
+        Operation::Merge { .. } | Operation::Project { .. }
+    );
+    let appends = matches!(
+        operation,
+        Operation::Append { .. } | Operation::ReserveFragments { .. }
+    );
+    let same_columns = |left: &Dataset, right: &Dataset| {
+        same_fields(&left.schema().fields, &right.schema().fields)
+    };
+    let fits = ours.fragments().iter().all(is_kept)
+        && after.len() == left.count() + footprint.added
+        && ids_used(next) >= ids_used(ours) + footprint.new_ids
+        && (alters || same_columns(ours, next))
+        && old_indexes
+            .difference(own_indexes)
+            .all(|id| !next_indexes.contains(id))
+        && (!appends || own_indexes == next_indexes);
+    if !fits {
+        // A merge that is put together by hand may also replace a fragment's files.
+        let may_replace_files = matches!(operation, Operation::Merge { .. });
+        return Some(if may_replace_files {
+            Descent::Unknown
+        } else {
+            Descent::Orphaned
+        });
+    }
+    // Any file that ours added is gone from `next`, so only a removal can still be seen there.
+    let only_removed = !shares_new_file([parent.fragments(), ours.fragments(), ours.fragments()])
+        && own_indexes.is_subset(old_indexes)
+        && (!alters || same_columns(parent, ours));
+    only_removed.then_some(Descent::Confirmed)
 }
 
 /// Whether a cleanup that removed a later version would have removed this one too, and none has.

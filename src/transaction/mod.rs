@@ -26,8 +26,8 @@ mod write_transaction;
 pub(crate) use change::{Change, Dependency};
 pub(crate) use commit::back_off;
 pub(crate) use conflict::{
-    check_same_table, deletions_since, files_not_in, fragments_by_id, latest_of_same_table,
-    same_fields,
+    check_same_table, deletions_since, files_not_in, fragments_by_id, is_derived,
+    latest_of_same_table, same_fields,
 };
 pub(crate) use insertion::{BASES_OWNER_KEY, Insertion, Part, row_count};
 pub(crate) use lease::{Activity, LEASES_DIR, Lease, leases};

@@ -20,7 +20,7 @@ use lance_table::feature_flags::ensure_can_write_manifest;
 use lance_table::format::{BasePath, DataFile};
 
 use super::change::Dependency;
-use super::conflict::check_schema;
+use super::conflict::{DERIVED_FILE_ENDING, check_schema};
 use super::spec::{Mode, WriteSpec, new_id};
 use crate::error::{At, Error, without_credentials};
 use crate::format::encode::{FileEncoder, RecentSymbols};
@@ -260,6 +260,16 @@ impl Target {
             return Error::conflict(self.uri(), reason);
         }
         error
+    }
+
+    /// A name for a new data file. It shows other writers whether the rows came from the table.
+    pub(crate) fn new_file_name(&self) -> String {
+        let ending = if self.spec.reads_target {
+            DERIVED_FILE_ENDING
+        } else {
+            ".lance"
+        };
+        format!("{}{ending}", uuid::Uuid::new_v4().simple())
     }
 
     /// What rows from an arbitrary query depend on: all of the table, if that query read it.

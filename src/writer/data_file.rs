@@ -19,7 +19,6 @@ use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use uuid::Uuid;
 
 use super::memory::{Claim, WriteMemory};
 use super::streams::cooperative;
@@ -265,7 +264,7 @@ async fn encode(
     checksums: &WrittenChecksums,
     mut memory: FileMemory,
 ) -> Result<Fragment> {
-    let (uri, name) = (target.uri(), format!("{}.lance", Uuid::new_v4().simple()));
+    let (uri, name) = (target.uri(), target.new_file_name());
     let (store, path) = (&base.object_store, data_folder(base).join(name.as_str()));
     let output = checksums.writer(&path, store.create(&path).await.at(uri)?);
     let (schema, page_bytes) = (&target.spec.schema, page_bytes(target, cache));

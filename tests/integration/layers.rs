@@ -18,6 +18,7 @@ const LAYERS: &[&[&str]] = &[
     &["maintenance"],
     &["builders", "provider"],
     &["dataframe", "factory"],
+    &["corrections"],
     &["dml", "catalog"],
     &["codec"],
     &["cluster"],

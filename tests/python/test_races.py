@@ -204,3 +204,19 @@ def test_a_paused_drop_spares_the_next_table():
     assert done.returncode == 0, done.stderr
     assert created
     assert table.rows() == [(7, 7)]
+
+
+def test_a_cleanup_of_chosen_versions_does_not_double_an_insert():
+    table, requests = Table(), []
+
+    def compact_after_the_put(_number, request):
+        if requests and puts_manifest(requests[-1]):
+            table.write({100: 1}, mode="append")
+            table.open().optimize.compact_files()
+            table.open().cleanup_old_versions(dt.timedelta(0), versions=[3])
+        requests.append(request)
+
+    done, _ = table.sql_through_proxy("INSERT INTO t VALUES (50, 5)", compact_after_the_put)
+    assert done.returncode == 0, done.stderr
+    assert [version["version"] for version in table.open().versions()] == [1, 2, 4, 5]
+    assert table.rows() == sorted((ROWS | {50: 5, 100: 1}).items())

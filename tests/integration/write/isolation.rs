@@ -62,6 +62,12 @@ async fn only_changes_to_what_a_statement_depends_on_conflict() {
             ],
             true,
         ),
+        (
+            &update,
+            &["INSERT INTO t SELECT id + 20, v + 20 FROM t"],
+            true,
+        ),
+        (&update, &["INSERT INTO t SELECT id + 20, v FROM t"], false),
         (&update, &["DELETE FROM t WHERE id = 1"], false),
         (&update, &["UPDATE t SET v = 0 WHERE id = 7"], false),
         (

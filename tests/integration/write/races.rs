@@ -115,6 +115,67 @@ async fn a_version_number_that_cleanup_freed_does_not_swallow_an_insert() {
 }
 
 #[tokio::test]
+async fn a_parent_that_a_dropped_tag_kept_confirms_nothing() {
+    let setup = [
+        "CREATE TABLE t AS SELECT 1 AS id, 1 AS v",
+        "ALTER TABLE t CREATE TAG kept",
+    ];
+    for last in [
+        "ALTER TABLE t ADD COLUMN x INT",
+        "ALTER TABLE t RENAME COLUMN v TO w",
+        "CREATE INDEX i ON t (id)",
+        "UPDATE t SET v = 2 WHERE id = 1",
+    ] {
+        let others = [
+            "INSERT INTO t VALUES (2, 2)",
+            last,
+            VACUUM,
+            "ALTER TABLE t DROP TAG kept",
+        ];
+        let (result, context) = race(
+            &setup,
+            "INSERT INTO t VALUES (9, 9)",
+            puts_manifest,
+            &others,
+        )
+        .await;
+        let expected = if result.is_ok() {
+            &[1, 2, 9][..]
+        } else {
+            &[1, 2]
+        };
+        assert_eq!(numbers(&context, IDS).await, expected, "{last}");
+    }
+}
+
+#[tokio::test]
+async fn racing_vacuums_keep_the_live_files_in_another_base() {
+    let original = Faulty::default();
+    let create = "CREATE TABLE t WITH (initial_bases = 'b=faulty://store/base', target_bases = '1') AS SELECT 1 AS id";
+    run_all(
+        &original.database().await,
+        &[create, "INSERT INTO t VALUES (2)"],
+    )
+    .await;
+    for pause in 0.. {
+        let store = original.fork();
+        let (context, other) = (store.database().await, store.client().database().await);
+        let others = run_all(&other, &["INSERT INTO t VALUES (3)", VACUUM]);
+        let (result, ran) = store
+            .interleave(move |at, _| at == pause, sql(&context, VACUUM), others)
+            .await;
+        assert!(
+            result.as_ref().err().is_none_or(is_conflict),
+            "{pause}: {result:?}"
+        );
+        if ran.is_none() {
+            return assert!(pause > 10);
+        }
+        assert_eq!(numbers(&other, IDS).await, [1, 2, 3], "{pause}");
+    }
+}
+
+#[tokio::test]
 async fn an_index_of_a_dropped_table_does_not_replace_the_new_one() {
     let setup = ["CREATE TABLE t AS SELECT 1 AS id"];
     let others = ["DROP TABLE t", "CREATE TABLE t AS SELECT 2 AS id"];
