@@ -9,6 +9,7 @@
 mod mark_joins;
 mod null_equal_joins;
 mod set_operations;
+mod similar_to;
 mod simplifier;
 mod subqueries;
 mod time_units;
@@ -40,10 +41,11 @@ struct Rule {
 }
 
 /// The rules that must see a plan before its types are coerced.
-const BEFORE_COERCION: [Rule; 3] = [
+const BEFORE_COERCION: [Rule; 4] = [
     set_operations::COUNT_DUPLICATES,
     subqueries::NULLABILITY,
     time_units::RULE,
+    similar_to::RULE,
 ];
 
 /// Optimizer rules, each with the rule of DataFusion's that it must run just before.

@@ -214,3 +214,14 @@ async fn values_need_one_type() {
         "DataFusion now finds a type for `{values}`. Delete src/corrections/values.rs."
     );
 }
+
+#[tokio::test]
+async fn similar_to_is_a_regular_expression() {
+    let cases = [
+        ("SELECT 'abc' SIMILAR TO 'b'", "false"),
+        ("SELECT 'abc' SIMILAR TO '%(b|d)_'", "true"),
+        ("SELECT 'abc' NOT SIMILAR TO 'a.c'", "true"),
+        ("SELECT '5%' SIMILAR TO '[0-9_]+#%' ESCAPE '#'", "true"),
+    ];
+    is_needed("similar_to.rs", &cases).await;
+}
