@@ -101,10 +101,10 @@ struct Replace {
     key: Vec<usize>,
 }
 
-/// One partition of the input, held until the last row of each key is known.
+/// One partition of the input, buffered until the last row of each key is known.
 struct BufferedInput {
     pieces: Vec<Piece>,
-    spool: SpillBuffer,
+    spill: SpillBuffer,
     rows: usize,
 }
 
@@ -135,23 +135,25 @@ impl Action for Replace {
         Box::pin(async move {
             let keys = Arc::new(Mutex::new(ReplaceKeys::new(&self.key_types(), &context)?));
             let budget = buffer_size(self.target.settings(), &context, inputs.len());
-            let holders = inputs.into_iter().enumerate().map(|(number, input)| {
-                let (input, spool) = (
+            let buffers = inputs.into_iter().enumerate().map(|(number, input)| {
+                let (input, spill) = (
                     converted(&self.target, input),
                     SpillBuffer::new(&context, budget),
                 );
-                hold(number, input, spool, self.key.clone(), Arc::clone(&keys))
+                buffer_input(number, input, spill, self.key.clone(), Arc::clone(&keys))
             });
-            let held = run_all(holders).await?;
-            let count = held.iter().map(|held| held.rows as u64).sum();
+            let buffered = run_all(buffers).await?;
+            let count = buffered.iter().map(|buffered| buffered.rows as u64).sum();
             if count == 0 {
                 return Ok(0);
             }
-            let winners = keys.lock().winners(held.iter().map(|held| held.rows));
-            let rows = held
+            let winners = keys
+                .lock()
+                .winners(buffered.iter().map(|buffered| buffered.rows));
+            let rows = buffered
                 .into_iter()
                 .zip(winners)
-                .map(|(held, winners)| self.replay(held, winners));
+                .map(|(buffered, winners)| self.replay(buffered, winners));
             let (rows, transaction) = (rows.collect(), WriteTransaction::begin(&self.target));
             let staged = async {
                 let files = transaction.staged_files();
@@ -171,32 +173,33 @@ impl Action for Replace {
     }
 }
 
-async fn hold(
+async fn buffer_input(
     number: usize,
     input: Result<SendableRecordBatchStream>,
-    spool: SpillBuffer,
+    spill: SpillBuffer,
     key: Vec<usize>,
     keys: Arc<Mutex<ReplaceKeys>>,
 ) -> Result<BufferedInput> {
-    let (mut input, mut held) = (
+    let (mut input, mut buffered) = (
         input?,
         BufferedInput {
             pieces: vec![],
-            spool,
+            spill,
             rows: 0,
         },
     );
     while let Some(batch) = input.try_next().await? {
         keys.lock()
-            .add(batch.project(&key)?.columns(), (number, held.rows))?;
-        held.rows += batch.num_rows();
-        held.pieces
-            .push(match held.spool.try_hold(batch_bytes(&batch)) {
+            .add(batch.project(&key)?.columns(), (number, buffered.rows))?;
+        buffered.rows += batch.num_rows();
+        buffered
+            .pieces
+            .push(match buffered.spill.try_hold(batch_bytes(&batch)) {
                 true => Piece::InMemory(batch),
-                false => Piece::Spilled(held.spool.spill(&[batch])?),
+                false => Piece::Spilled(buffered.spill.spill(&[batch])?),
             });
     }
-    Ok(held)
+    Ok(buffered)
 }
 
 impl Replace {
@@ -207,16 +210,16 @@ impl Replace {
             .collect()
     }
 
-    /// The rows of `held` that are `winners`.
+    /// The rows of `buffered` that are `winners`.
     fn replay(
         &self,
-        BufferedInput { pieces, spool, .. }: BufferedInput,
+        BufferedInput { pieces, spill, .. }: BufferedInput,
         winners: BooleanArray,
     ) -> SendableRecordBatchStream {
         let batches = futures::stream::iter(pieces).map(move |piece| {
             let batches = match piece {
                 Piece::InMemory(batch) => vec![batch],
-                Piece::Spilled(range) => spool.read(&range)?,
+                Piece::Spilled(range) => spill.read(&range)?,
             };
             Ok::<_, DataFusionError>(futures::stream::iter(batches.into_iter().map(Ok)))
         });

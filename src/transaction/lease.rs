@@ -55,10 +55,10 @@ impl Activity {
 
 pub(crate) struct Lease {
     path: Path,
-    holder: Holder,
+    kept_alive: KeptAlive,
 }
 
-enum Holder {
+enum KeptAlive {
     /// `None` where files cannot be locked. Such a lease keeps nobody out.
     Lock {
         _file: Option<LockedFile>,
@@ -75,8 +75,8 @@ impl Lease {
         let path = activity.new_path(location);
         // Another lease that ends may remove the folder between two of our steps.
         let file = (0..3).find_map(|_| LockedFile::create(local_path(&path)).ok())?;
-        let holder = Holder::Lock { _file: Some(file) };
-        Some(Self { path, holder })
+        let kept_alive = KeptAlive::Lock { _file: Some(file) };
+        Some(Self { path, kept_alive })
     }
 
     /// Takes a lease, unless one for an activity that it `excludes` is live.
@@ -87,8 +87,8 @@ impl Lease {
     ) -> Result<Self> {
         let path = activity.new_path(location);
         let lease = if location.store.has_direct_local_paths() {
-            let holder = Holder::Lock { _file: None };
-            Self::local(location, activity).unwrap_or(Self { path, holder })
+            let kept_alive = KeptAlive::Lock { _file: None };
+            Self::local(location, activity).unwrap_or(Self { path, kept_alive })
         } else {
             let written = location
                 .store
@@ -97,8 +97,8 @@ impl Lease {
                 .await;
             written.map_err(lance::Error::from).at(&location.uri)?;
             let renewals = SpawnedTask::spawn(renew(Arc::clone(&location.store), path.clone()));
-            let holder = Holder::Renewed(Arc::clone(&location.store), renewals);
-            Self { path, holder }
+            let kept_alive = KeptAlive::Renewed(Arc::clone(&location.store), renewals);
+            Self { path, kept_alive }
         };
         let checked = check_none_live(location, excludes, Some(&lease.path)).await;
         lease.kept_if(checked).await
@@ -126,7 +126,7 @@ impl Lease {
 
     /// A lease in an object store that is dropped without this is left to expire.
     pub(crate) async fn release(self) {
-        if let Holder::Renewed(store, renewals) = self.holder {
+        if let KeptAlive::Renewed(store, renewals) = self.kept_alive {
             drop(renewals);
             if let Err(error) = store.delete(&self.path).await {
                 log::warn!("a lease is left to expire: {error}");

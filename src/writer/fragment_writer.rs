@@ -21,11 +21,11 @@ pub(crate) struct FragmentWriter {
 impl FragmentWriter {
     pub(crate) async fn new(
         target: &Arc<Target>,
-        ledger: &StagedFiles,
+        staged: &StagedFiles,
         context: Arc<TaskContext>,
         metrics: WriteMetrics,
     ) -> Result<Arc<Self>> {
-        Self::one_of(0, 1, target, ledger.recorder().clone(), context, metrics).await
+        Self::one_of(0, 1, target, staged.recorder().clone(), context, metrics).await
     }
 
     /// The writer at `position` among `siblings` that run side by side.

@@ -6,10 +6,10 @@ mod catalog;
 mod checksums;
 mod corrections;
 mod limits;
+mod maintenance;
 mod sample;
 mod search;
 mod secrets;
-mod upkeep;
 
 use std::collections::HashMap;
 
