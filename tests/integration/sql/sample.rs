@@ -33,7 +33,8 @@ async fn filters_limits_and_aggregates_apply_to_the_same_sample() {
             assert!(sample.is_sorted_by(|a, b| a < b), "{from}");
             assert!(!version.is_empty() || sample.iter().all(|id| live.contains(id)));
 
-            let filters: [(&str, fn(&u64) -> bool); 3] = [
+            type Keeps = fn(&u64) -> bool;
+            let filters: [(&str, Keeps); 3] = [
                 ("id >= 600", |id| *id >= 600),
                 ("id < 450 AND id % 2 = 0", |id| *id < 450 && id % 2 == 0),
                 ("k = 3", |id| id % 7 == 3),
