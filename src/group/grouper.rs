@@ -23,7 +23,7 @@ use super::order::{KeyChange, KeyComparator, KeyOrder};
 
 type Group = (Vec<ScalarValue>, Vec<RecordBatch>);
 
-/// The stream that [`group_by_stream`](super::DataFrameExt::group_by_stream) returns.
+/// The stream that [`group_by_stream`](crate::DataFrameExt::group_by_stream) returns.
 ///
 /// Each item is a key and its rows, in input order and without the key columns. The batches are
 /// slices of the input's. Only the group being gathered is kept, and it counts in the session's
