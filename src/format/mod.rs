@@ -7,4 +7,4 @@ pub(crate) mod decode;
 pub(crate) mod encode;
 pub(crate) mod paths;
 
-pub(crate) use arrays::{batch_bytes, without_slack};
+pub(crate) use arrays::{batch_bytes, without_slack, words};

@@ -33,20 +33,20 @@ impl GroupKeys {
         }
     }
 
-    /// Tells `sort` the group of each row, and returns the groups in order of first appearance.
+    /// Labels the rows of `keys`, and returns each group that has any, in order of first appearance.
     pub(super) fn find_groups(
         &mut self,
         keys: &[ArrayRef],
         sort: &mut CountingSort,
-    ) -> Result<Vec<Span>> {
-        self.intern(keys, &mut sort.groups)?;
+    ) -> Result<Vec<(usize, Span)>> {
+        self.intern(keys, &mut sort.labels)?;
         let spans = sort.spans(self.values.len());
         for span in &spans {
-            if self.values[span.group].is_empty() {
-                self.values[span.group] = key_at(keys, span.first as usize)?;
+            if self.values[span.label].is_empty() {
+                self.values[span.label] = key_at(keys, span.first as usize)?;
             }
         }
-        Ok(spans)
+        Ok(spans.into_iter().map(|span| (span.label, span)).collect())
     }
 
     /// Gives each row's group.
@@ -143,10 +143,10 @@ mod tests {
                 let batch = Vec::from_iter(types.iter().map(|it| column(it, rows, &mut random)));
                 let mut groups = vec![usize::MAX; rows];
                 let present = keys.find_groups(&batch, &mut sort).unwrap();
-                let mut sorted = sort.sorted(present.iter()).into_iter();
-                for span in present {
+                let mut sorted = sort.sorted(present.iter().map(|it| &it.1)).into_iter();
+                for (group, span) in present {
                     let rows = sorted.by_ref().take(span.rows as usize);
-                    rows.for_each(|row| groups[row as usize] = span.group);
+                    rows.for_each(|row| groups[row as usize] = group);
                 }
                 for (row, group) in groups.into_iter().enumerate() {
                     let key = key_at(&batch, row).unwrap();

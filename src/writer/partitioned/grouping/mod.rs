@@ -1,19 +1,24 @@
 //! Groups the rows of each batch by key, copying as little as it can.
 //!
 //! A batch that is one group passes through untouched, a group whose rows are contiguous is a
-//! slice of the batch, and only the remaining rows are gathered, with Arrow's kernels.
-//! Within a group rows keep their order. String views become `Utf8` once they are in place.
+//! slice of the batch, and only the remaining rows are gathered, all in one pass per column.
+//! Within a group rows keep their order. String views become `Utf8`, in the same copy if there is one.
 
+mod gather;
 mod keys;
 mod order;
+mod text;
 mod window;
 
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use arrow::datatypes::{
+    ArrowNativeType, DataType, Field, FieldRef, Schema, SchemaRef, ToByteSlice,
+};
 use datafusion::common::{Result, ScalarValue, exec_err};
 
 use keys::GroupKeys;
@@ -80,7 +85,7 @@ impl Grouper {
         }
         let present = self.keys.find_groups(keys, &mut self.sort)?;
         let mut done = vec![];
-        if present.iter().any(Span::is_contiguous) {
+        if present.iter().any(|(_, span)| span.is_contiguous()) {
             done.extend(self.flush()?);
             done.push(self.split(&cast_views(batch)?, &present)?);
         } else if rows > 0 {
@@ -105,16 +110,16 @@ impl Grouper {
 
     /// Leaves the contiguous groups where they are in `batch`, and gathers the others. The window
     /// is empty.
-    fn split(&mut self, batch: &RecordBatch, present: &[Span]) -> Result<Grouped> {
-        let (sliced, interleaved): (Vec<Span>, Vec<Span>) =
-            present.iter().partition(|span| span.is_contiguous());
+    fn split(&mut self, batch: &RecordBatch, present: &[(usize, Span)]) -> Result<Grouped> {
+        let (sliced, interleaved): (Vec<_>, Vec<_>) =
+            present.iter().partition(|(_, span)| span.is_contiguous());
         let mut batches = vec![batch.clone()];
         if !interleaved.is_empty() {
             self.add_to_window(batch, 0, &interleaved, &sliced);
             batches.extend(self.flush()?.into_iter().flat_map(|it| it.batches));
         }
         let mut gathered = 0;
-        let run = |span: &Span| {
+        let run = |&(group, span): &(usize, Span)| {
             let (batch, first) = match span.is_contiguous() {
                 true => (0, span.first),
                 false => {
@@ -123,7 +128,6 @@ impl Grouper {
                 }
             };
             let rows = first as usize..(first + span.rows) as usize;
-            let group = span.group;
             Run { group, batch, rows }
         };
         let runs = present.iter().map(run).collect();
@@ -135,12 +139,24 @@ impl Grouper {
         &mut self,
         batch: &RecordBatch,
         bytes: usize,
-        wanted: &[Span],
-        others: &[Span],
+        wanted: &[(usize, Span)],
+        others: &[(usize, Span)],
     ) {
-        let mut rows = self.sort.sorted(wanted.iter().chain(others));
-        rows.truncate(wanted.iter().map(|span| span.rows as usize).sum());
-        self.window.add(batch, bytes, rows, wanted);
+        let spans = wanted.iter().chain(others).map(|(_, span)| span);
+        let mut rows = self.sort.sorted(spans);
+        rows.truncate(wanted.iter().map(|(_, span)| span.rows as usize).sum());
+        let counts = wanted.iter().map(|(group, span)| (*group, span.rows));
+        self.window.add(batch, bytes, rows, counts);
+    }
+}
+
+/// Reads `values` in order, which is far faster than meeting each of their cache lines out of order.
+fn prefetch<T: ArrowNativeType>(values: &[T]) {
+    const CACHE_LINE: usize = 64;
+    const STAYS_IN_CACHE: usize = 2 << 20;
+    if size_of_val(values) <= STAYS_IN_CACHE {
+        let lines = values.to_byte_slice().iter().step_by(CACHE_LINE);
+        black_box(lines.fold(0, |all, byte| all ^ byte));
     }
 }
 
@@ -290,7 +306,7 @@ mod tests {
 
     #[test]
     fn long_batches_keep_every_value_and_the_order_of_each_group() {
-        let rows = 16_385_i32;
+        let rows = 2 * window::BLOCK_ROWS as i32 + 1;
         let values = (0..2 * rows).map(|row| (row % 11 > 0).then_some(row));
         let values: ArrayRef = Arc::new(Int32Array::from_iter(values));
         let types = [
@@ -301,7 +317,7 @@ mod tests {
         ];
         let columns = types.map(|to| (to.to_string(), cast(&values, &to).unwrap()));
         let all = RecordBatch::try_from_iter(columns).unwrap();
-        // Some groups have no rows in one of the batches.
+        // Some groups have no rows in some blocks.
         let keys = Int32Array::from_iter_values((0..2 * rows).map(|row| row % 5 + row / 7000));
 
         let mut grouper = Grouper::new(20, usize::MAX);

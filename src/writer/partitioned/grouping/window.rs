@@ -1,87 +1,102 @@
 //! Gathers the interleaved groups of several batches at once, so that each comes out as one run
 //! that is long enough to be written without another copy.
 
-use std::ops::Range;
-
-use arrow::array::{RecordBatch, UInt32Array};
-use arrow::compute::{interleave_record_batch, take_record_batch};
+use arrow::array::RecordBatch;
 use datafusion::common::Result;
 
-use super::order::Span;
-use super::{Grouped, Run, cast_views};
+use super::gather::{Block, Gatherer, Share};
+use super::{Grouped, Run, without_views};
 
 /// Longer runs than this gain nothing.
-const TARGET_RUN_ROWS: usize = 4096;
+const LONG_ENOUGH: usize = 4096;
+/// Blocks have this many rows, or more if the average share would otherwise be shorter than this.
+pub(super) const BLOCK_ROWS: usize = 8192;
+const SHORTEST_SHARE: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Window {
     batches: Vec<RecordBatch>,
-    /// For each batch, the numbers of its rows, group after group.
-    sorted: Vec<Vec<u32>>,
+    /// One for each batch.
+    picks: Vec<Vec<u32>>,
+    blocks: Vec<Block>,
     pub(super) bytes: usize,
     rows: usize,
-    /// The groups that have rows, in order of first appearance.
-    present: Vec<usize>,
-    /// For each group, the batches that have its rows, and where those are in `sorted`.
-    pieces: Vec<Vec<(usize, Range<usize>)>>,
+    /// The groups that have rows, in order of first appearance, each with their number.
+    present: Vec<(usize, u32)>,
+    /// For each group its position in `present`, if it has one.
+    positions: Vec<Option<u32>>,
 }
 
 impl Window {
-    /// Adds the rows of `batch` that `sorted` lists, which are those of `spans` in turn.
+    /// Adds the rows of `batch` that `picks` lists group after group, as many of each as `counts` says.
     pub(super) fn add(
         &mut self,
         batch: &RecordBatch,
         bytes: usize,
-        sorted: Vec<u32>,
-        spans: &[Span],
+        picks: Vec<u32>,
+        counts: impl Iterator<Item = (usize, u32)>,
     ) {
-        let mut start = 0;
-        for span in spans {
-            if self.pieces.len() <= span.group {
-                self.pieces.resize_with(span.group + 1, Vec::new);
-            }
-            let (pieces, end) = (&mut self.pieces[span.group], start + span.rows as usize);
-            if pieces.is_empty() {
-                self.present.push(span.group);
-            }
-            pieces.push((self.batches.len(), start..end));
-            start = end;
+        let (mut left, mut end) = (Vec::new(), 0);
+        for (group, rows) in counts {
+            self.positions
+                .resize(self.positions.len().max(group + 1), None);
+            let run = *self.positions[group].get_or_insert_with(|| {
+                self.present.push((group, 0));
+                self.present.len() as u32 - 1
+            });
+            let earlier = self.present[run as usize].1;
+            self.present[run as usize].1 += rows;
+            let picks = end..end + rows;
+            end = picks.end;
+            left.push(Share {
+                run,
+                earlier,
+                picks,
+            });
         }
-        self.rows += sorted.len();
+        let block_rows = BLOCK_ROWS.max(left.len() * SHORTEST_SHARE);
+        for start in (0..batch.num_rows()).step_by(block_rows) {
+            let rows = start..batch.num_rows().min(start + block_rows);
+            let shares = left.iter_mut().map(|it| it.split_off(&picks, rows.end));
+            self.blocks.push(Block {
+                piece: self.batches.len(),
+                shares: shares.collect(),
+                rows,
+            });
+        }
+        self.rows += picks.len();
         self.bytes += bytes;
         self.batches.push(batch.clone());
-        self.sorted.push(sorted);
+        self.picks.push(picks);
     }
 
     pub(super) fn has_long_runs(&self) -> bool {
-        self.rows >= self.present.len() * TARGET_RUN_ROWS
+        self.rows >= self.present.len() * LONG_ENOUGH
     }
 
     /// All the rows as one batch, group after group. `None` if there are none.
     pub(super) fn take(&mut self) -> Result<Option<Grouped>> {
         let batches = std::mem::take(&mut self.batches);
-        let mut sorted = std::mem::take(&mut self.sorted);
-        let mut indices = Vec::with_capacity(self.rows);
-        let mut runs = Vec::with_capacity(self.present.len());
+        let picks = std::mem::take(&mut self.picks);
+        let blocks = std::mem::take(&mut self.blocks);
         (self.bytes, self.rows) = (0, 0);
-        for group in self.present.drain(..) {
-            let start = indices.len();
-            for (batch, range) in std::mem::take(&mut self.pieces[group]) {
-                indices.extend(
-                    sorted[batch][range]
-                        .iter()
-                        .map(|row| (batch, *row as usize)),
-                );
-            }
-            let (batch, rows) = (0, start..indices.len());
+        let Some(schema) = batches.first().map(RecordBatch::schema) else {
+            return Ok(None);
+        };
+        let (mut runs, mut end) = (Vec::with_capacity(self.present.len()), 0);
+        for (group, count) in self.present.drain(..) {
+            self.positions[group] = None;
+            let (batch, rows) = (0, end..end + count as usize);
+            end = rows.end;
             runs.push(Run { group, batch, rows });
         }
-        let gathered = match batches.as_slice() {
-            [] => return Ok(None),
-            [batch] => take_record_batch(batch, &UInt32Array::from(sorted.remove(0)))?,
-            all => interleave_record_batch(&Vec::from_iter(all), &indices)?,
-        };
-        let batches = vec![cast_views(&gathered)?];
+        let gatherer = Gatherer::new(&picks, &blocks, &runs);
+        let columns = (0..schema.fields().len()).map(|column| {
+            let pieces = batches.iter().map(|batch| batch.column(column).as_ref());
+            gatherer.column(&Vec::from_iter(pieces))
+        });
+        let columns = columns.collect::<Result<_>>()?;
+        let batches = vec![RecordBatch::try_new(without_views(&schema), columns)?];
         Ok(Some(Grouped { batches, runs }))
     }
 }
