@@ -53,6 +53,7 @@
 //! |---|---|
 //! | Write batches, a stream or a query | [`write_dataset`], [`InsertBuilder`], [`DataFrameExt::write_lance`] |
 //! | Stage rows in many processes and commit them once | [`Transaction`], [`CommitBuilder`] |
+//! | Bind parameters | [`SqlStatement`] |
 //! | Tell a conflict from other failures | [`Error::find`] |
 //! | Read an old version | [`LanceTableProvider::at_version`] |
 //! | Walk sorted rows one key at a time | [`DataFrameExt::group_by_stream`] |
@@ -62,6 +63,8 @@
 //! | Read CSV, JSON and Parquet files, with the `files` feature | `FileTables` |
 //! | Run on Ballista, with the `ballista` feature | `with_cluster`, `LancePhysicalCodec`, `LanceLogicalCodec` |
 
+// Proving that a future of Lance's is `Send` comes close to the default limit.
+#![recursion_limit = "256"]
 // Some accessors serve only the codecs. The lints run with every feature.
 #![cfg_attr(not(feature = "ballista"), allow(dead_code, unused_imports))]
 
@@ -74,6 +77,7 @@ mod options;
 mod table;
 
 mod format;
+mod functions;
 
 mod stats;
 
@@ -86,6 +90,7 @@ mod writer;
 
 mod physical_plan;
 
+mod history;
 mod search;
 
 mod maintenance;
@@ -114,6 +119,10 @@ mod sql;
 
 mod session;
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
+
 pub use builders::{CommitBuilder, Destination, InsertBuilder, Transaction, write_dataset};
 #[cfg(feature = "ballista")]
 pub use cluster::with_cluster;
@@ -139,7 +148,7 @@ pub use provider::LanceTableProvider;
 pub use scan::{ScanTask, ScanTasks};
 pub use search::Search;
 pub use session::SessionContextExt;
-pub use sql::has_credentials;
+pub use sql::{SqlOutput, SqlStatement, has_credentials};
 pub use table::TableVersion;
 
 /// Has the tests compile the manual's Rust.

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{FieldRef, SchemaRef};
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::plan_datafusion_err;
 use datafusion::error::{DataFusionError, Result};
@@ -110,6 +110,10 @@ impl LanceTableProvider {
         Self(ScanSource::new(dataset).in_folder())
     }
 
+    pub(crate) async fn branch(&self, name: &str) -> Result<Self> {
+        Box::pin(self.0.branch(name)).await.map(Self)
+    }
+
     pub(crate) fn source(&self) -> &ScanSource {
         &self.0
     }
@@ -191,11 +195,30 @@ impl LanceTableProvider {
         input: Plan,
         operation: InsertOp,
     ) -> Result<Plan> {
+        self.plan_load(session, &[], input, operation).await
+    }
+
+    /// An insert that also adds `new_columns` to the table.
+    pub(crate) async fn plan_load(
+        &self,
+        session: &dyn Session,
+        new_columns: &[FieldRef],
+        input: Plan,
+        operation: InsertOp,
+    ) -> Result<Plan> {
         if operation == InsertOp::Replace {
-            return physical_plan::plan_replace(session, &self.0, input).await;
+            return physical_plan::plan_replace(session, &self.0, new_columns, input).await;
         }
         let (options, overwrite) = (self.0.options(session), operation == InsertOp::Overwrite);
-        physical_plan::plan_insert(session, self.table(), &options, input, overwrite).await
+        physical_plan::plan_insert(
+            session,
+            self.table(),
+            &options,
+            new_columns,
+            input,
+            overwrite,
+        )
+        .await
     }
 
     async fn refuse_delete(&self, session: &dyn Session, _: Vec<Expr>) -> Result<Plan> {

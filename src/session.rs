@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use datafusion::error::Result;
+use datafusion::execution::SessionState;
 use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
 use futures::future::BoxFuture;
 
 use crate::catalog;
-use crate::{LanceOptions, LanceTableFactory, corrections, dml, scan, sql};
+use crate::{LanceOptions, LanceTableFactory, corrections, dml, functions, scan, sql};
 
 /// Adds Lance's SQL to a [`SessionContext`].
 pub trait SessionContextExt {
@@ -16,8 +17,8 @@ pub trait SessionContextExt {
     ///
     /// What DataFusion has a hook for then works through [`SessionContext::sql`]: `SET lance.*`,
     /// `CREATE EXTERNAL TABLE` and `COPY` with `STORED AS LANCE`, `FROM 'path/t.lance'`, `DELETE`,
-    /// `UPDATE`, `TRUNCATE` and the `lance_*` table functions. Statements that were prepared
-    /// before the first call are forgotten.
+    /// `UPDATE`, `TRUNCATE`, the `lance_*` table functions, `JSON`, `BLOB` and `hash`. Statements
+    /// that were prepared before the first call are forgotten.
     ///
     /// It also corrects wrong answers of DataFusion's, on every table: see `docs/correctness.md`.
     fn install_lance(&self) -> Result<()>;
@@ -28,6 +29,8 @@ pub trait SessionContextExt {
     /// An existing schema of that name is replaced, so `"public"` makes the folder the default
     /// schema. Each statement sees the tables and columns as they are then. Views and tables of
     /// other formats can be registered beside the datasets, and last as long as the session.
+    ///
+    /// The folder of the default schema also keeps the schemas that `CREATE SCHEMA` makes.
     fn register_lance_schema<'a>(
         &'a self,
         name: &'a str,
@@ -53,26 +56,8 @@ pub trait SessionContextExt {
 
 impl SessionContextExt for SessionContext {
     fn install_lance(&self) -> Result<()> {
-        let state = self.state_ref();
-        let mut state = state.write();
-        if state.config().get_extension::<catalog::Shared>().is_some() {
-            return Ok(());
-        }
-        let config = state.config_mut();
-        config.set_extension(Arc::new(catalog::Shared::default()));
-        config.set_extension(Arc::new(sql::DeepDefinitions::default()));
-        let options = config.options_mut();
-        options.catalog.information_schema = true;
-        if options.extensions.get::<LanceOptions>().is_none() {
-            options.extensions.insert(LanceOptions::default());
-        }
-
-        let builder = scan::install(state.clone())
-            .with_session_id(state.session_id().to_owned())
-            .with_table_factory("LANCE".to_owned(), Arc::new(LanceTableFactory));
-        *state = sql::install(dml::install(corrections::install(builder))).build();
-        catalog::follow_settings(&state);
-        catalog::enable_paths(&state);
+        install(&mut self.state_ref().write());
+        catalog::plan_views_with(self, sql::plan_view);
         Ok(())
     }
 
@@ -102,4 +87,28 @@ impl SessionContextExt for SessionContext {
             sql::run(self, sql, options).await
         })
     }
+}
+
+fn install(state: &mut SessionState) {
+    if state.config().get_extension::<catalog::Shared>().is_some() {
+        // The caller may have replaced the list of catalogs since.
+        return catalog::install_list(state);
+    }
+    let config = state.config_mut();
+    config.set_extension(Arc::new(catalog::Shared::default()));
+    config.set_extension(Arc::new(sql::DeepDefinitions::default()));
+    let options = config.options_mut();
+    options.catalog.information_schema = true;
+    if options.extensions.get::<LanceOptions>().is_none() {
+        options.extensions.insert(LanceOptions::default());
+    }
+
+    let builder = scan::install(state.clone())
+        .with_session_id(state.session_id().to_owned())
+        .with_table_factory("LANCE".to_owned(), Arc::new(LanceTableFactory));
+    let builder = functions::install(builder);
+    *state = sql::install(dml::install(corrections::install(builder))).build();
+    catalog::follow_settings(state);
+    catalog::enable_paths(state);
+    catalog::install_list(state);
 }

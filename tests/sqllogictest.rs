@@ -1,9 +1,10 @@
-//! Runs each `sqllogictest/*.slt`, and the examples of `docs/sql.md`, as a named test.
+//! Runs each `sqllogictest/*.slt`, and the examples of each SQL page of the manual, as a named test.
 //!
 //! A file gets its own session and scratch folder. The folder is the schema `public`, and
 //! `$SCRATCH` stands for its path, in statements and in results. Statements go through
 //! `lance_sql`. After `connection plain`, the next one goes through `SessionContext::sql`; after
-//! any other `connection NAME`, through a session of its own on the same folder.
+//! any other `connection NAME`, through a session of its own on the same folder. That of
+//! `connection files` reads files as the shell does.
 //!
 //! Values print as Arrow prints them, with `NULL`, and `(empty)` for an empty string.
 //! A write returns its `count` as a row, so `query I` checks it. The letters after `query` are not
@@ -38,10 +39,12 @@ fn main() -> ExitCode {
         let name = file.file_name().unwrap().to_string_lossy().into_owned();
         trials.push(Trial::test(name, move || block_on(run_file(&file))));
     }
-    let manual = root.join("docs/sql.md");
-    trials.push(Trial::test("docs/sql.md", move || {
-        block_on(run_manual(&manual))
-    }));
+    let pages = std::fs::read_dir(root.join("docs/sql")).unwrap();
+    let pages = pages.map(|entry| entry.unwrap().path());
+    for page in pages.chain([root.join("docs/sql.md")]) {
+        let name = page.strip_prefix(root).unwrap().display().to_string();
+        trials.push(Trial::test(name, move || block_on(run_manual(&page))));
+    }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 
@@ -72,6 +75,12 @@ async fn run_file(file: &Path) -> Result<(), Failed> {
                     is_plain: true,
                     ..first
                 }),
+                #[cfg(feature = "files")]
+                Some(sqllogictest::Connection::Named(name)) if name == "files" => {
+                    let own = Connection::open(Path::new(&first.scratch)).await?;
+                    datafusion_lance::FileTables::new().install(&own.context);
+                    Ok(own)
+                }
                 Some(sqllogictest::Connection::Named(_)) => {
                     Connection::open(Path::new(&first.scratch)).await
                 }

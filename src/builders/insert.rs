@@ -275,13 +275,9 @@ fn inherit(
     };
     let layout = Layout::of(&old)?;
     if !options.write.contains_key("partitioned_by") {
-        let plain = layout.partitions.iter().map(|column| (*column, None));
-        let bucket = layout
-            .bucket
-            .map(|(column, count)| (column, Some(count.into())));
-        let terms = plain.chain(bucket).filter_map(|(column, buckets)| {
+        let terms = layout.terms().filter_map(|(column, transform)| {
             let column = kept(column)?;
-            Some(PartitionTerm { column, buckets })
+            Some(PartitionTerm { column, transform })
         });
         definition.partitioned_by = terms.collect();
     }

@@ -1,6 +1,5 @@
 //! A folder or bucket prefix that holds datasets, `NAME.lance` for the table `NAME`.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::path::PathBuf;
 
@@ -8,6 +7,7 @@ use datafusion::common::plan_err;
 use datafusion::error::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use lance_object_store::path::Path;
+use tokio::sync::OnceCell;
 
 use super::opened::OpenTables;
 use crate::LanceTableProvider;
@@ -17,16 +17,17 @@ use crate::maintenance::remains;
 use crate::maintenance::vacuum::Removed;
 use crate::table::stores::{Location, VERSIONS_DIR, manifest_version};
 
-const SUFFIX: &str = ".lance";
+pub(super) const SUFFIX: &str = ".lance";
 /// Leaves room for the suffix within the 255 bytes that file systems allow.
 const MAX_NAME_BYTES: usize = 200;
-const CONCURRENT_LISTINGS: usize = 16;
+pub(super) const CONCURRENT_LISTINGS: usize = 16;
 
-pub(crate) struct Folder {
+pub(super) struct Folder {
     uri: String,
     /// The same place, if it is on this machine.
     local: Option<PathBuf>,
     tables: OpenTables,
+    location: OnceCell<Location>,
 }
 
 impl fmt::Debug for Folder {
@@ -36,12 +37,28 @@ impl fmt::Debug for Folder {
 }
 
 /// Whether `name` is one path segment, read the same way in a file name and in a URL.
-fn is_table_name(name: &str) -> bool {
+pub(super) fn is_table_name(name: &str) -> bool {
     let is_special = |c: char| c.is_control() || "/\\:?#%".contains(c);
     (1..=MAX_NAME_BYTES).contains(&name.len())
         && !name.starts_with('.')
         && !name.ends_with(SUFFIX)
         && !name.contains(is_special)
+}
+
+/// Refuses a name that cannot be given to a table, view or schema: the `kind`.
+pub(super) fn check_name(name: &str, kind: &str) -> Result<()> {
+    if is_table_name(name) {
+        return Ok(());
+    }
+    let hint = if kind == "table" {
+        ". COPY writes to a path"
+    } else {
+        ""
+    };
+    plan_err!(
+        "'{}' cannot name a {kind}: a name has 1 to {MAX_NAME_BYTES} bytes, none of / \\ : ? # %, and neither starts with a dot nor ends with {SUFFIX}{hint}",
+        without_credentials(name).escape_debug()
+    )
 }
 
 fn table_name(entry: &str) -> Option<String> {
@@ -70,21 +87,53 @@ impl Folder {
             Some(path) => path.to_owned(),
             None => location.to_owned(),
         };
-        Ok(Self { uri, local, tables })
+        Ok(Self {
+            uri,
+            local,
+            tables,
+            location: OnceCell::new(),
+        })
     }
 
-    pub(crate) fn storage_options(&self) -> &HashMap<String, String> {
-        &self.tables.storage_options
+    pub(super) fn tables(&self) -> &OpenTables {
+        &self.tables
+    }
+
+    pub(super) fn local(&self) -> Option<&std::path::Path> {
+        self.local.as_deref()
+    }
+
+    pub(super) async fn location(&self) -> Result<&Location> {
+        (self
+            .location
+            .get_or_try_init(|| self.tables.locate(&self.uri)))
+        .await
+    }
+
+    /// The location of what the manifest puts at `relative`, which has to be inside the folder.
+    pub(super) fn uri_of(&self, relative: &str) -> Result<String> {
+        let parts = Vec::from_iter(relative.split('/').filter(|part| !part.is_empty()));
+        if parts.is_empty() || parts.iter().any(|part| matches!(*part, "." | "..")) {
+            return plan_err!("'{}' is not inside {self:?}", relative.escape_debug());
+        }
+        if self.local.is_some() {
+            return Ok(format!(
+                "{}/{}",
+                self.uri.trim_end_matches('/'),
+                parts.join("/")
+            ));
+        }
+        let mut url = lance_io::object_store::uri_to_url(&self.uri).at(&self.uri)?;
+        match url.path_segments_mut() {
+            Ok(mut path) => path.pop_if_empty().extend(parts),
+            Err(()) => return plan_err!("{self:?} is not a folder"),
+        };
+        Ok(url.into())
     }
 
     /// Where the table `name` is, or would be.
-    pub(crate) fn table_uri(&self, name: &str) -> Result<String> {
-        if !is_table_name(name) {
-            return plan_err!(
-                "'{}' cannot name a table: a name has 1 to {MAX_NAME_BYTES} bytes, none of / \\ : ? # %, and neither starts with a dot nor ends with {SUFFIX}. COPY writes to a path",
-                without_credentials(name).escape_debug()
-            );
-        }
+    pub(super) fn table_uri(&self, name: &str) -> Result<String> {
+        check_name(name, "table")?;
         let (folder, query) = match self.uri.find('?').filter(|_| self.local.is_none()) {
             Some(at) => self.uri.split_at(at),
             None => (self.uri.as_str(), ""),
@@ -148,7 +197,7 @@ impl Folder {
         if let Some(names) = self.list_now() {
             return Ok(names);
         }
-        let folder = self.tables.locate(&self.uri).await?;
+        let folder = self.location().await?;
         let entries = folder
             .store
             .read_dir(folder.root.clone())
@@ -158,7 +207,6 @@ impl Folder {
             .iter()
             .filter_map(|entry| table_name(entry))
             .collect();
-        let folder = &folder;
         let committed = |name: String| async move {
             // `join` would escape the characters of a name that are not ASCII.
             let Ok(root) = Path::parse(format!("{}/{name}{SUFFIX}", folder.root)) else {
@@ -180,7 +228,7 @@ impl Folder {
     }
 
     /// Whether the table exists, even if it is too damaged to open.
-    pub(crate) async fn contains(&self, name: &str) -> Result<bool> {
+    pub(super) async fn contains(&self, name: &str) -> Result<bool> {
         if let Some(found) = self.contains_now(name) {
             return Ok(found);
         }
@@ -196,7 +244,7 @@ impl Folder {
     }
 
     /// Finishes the DROP TABLE statements that were killed in this folder.
-    pub(crate) async fn clear_dropped(&self) -> Result<()> {
+    pub(super) async fn clear_dropped(&self) -> Result<()> {
         match &self.local {
             Some(folder) => remains::clear_dropped(folder).await,
             None => Ok(()),
@@ -204,7 +252,7 @@ impl Folder {
     }
 
     /// Clears what a killed statement left in the place of the table `name`, if it does not exist.
-    pub(crate) async fn clear_remains(
+    pub(super) async fn clear_remains(
         &self,
         name: &str,
         unverified: bool,

@@ -1,9 +1,22 @@
-//! Finds Lance tables by name: in folders that are schemas, among registered tables, and by path.
+//! Finds Lance tables by name: in stored catalogs, among registered tables, and by path.
+//!
+//! A stored [`Catalog`] is a `directory` or a `rest` server. Its root and each of its schemas is a
+//! [`LanceSchema`], and `list` gives them their names in a session.
 
+pub(crate) mod branches;
+mod client;
+mod directory;
 mod folder;
+mod list;
+mod manifest;
 mod opened;
 mod paths;
+mod rest;
 mod schema;
+mod stored;
+mod temporary;
+mod view_files;
+mod views;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,25 +28,48 @@ use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use parking_lot::Mutex;
 
+pub(crate) use client::Server;
+use directory::Directory;
 use folder::Folder;
+pub(crate) use list::{detach, install as install_list, is_attached};
 use opened::OpenTables;
 use paths::WithPaths;
 pub(crate) use paths::is_path;
+use rest::RestCatalog;
 pub(crate) use schema::LanceSchema;
+use schema::Mounted;
+use stored::Catalog;
+pub(crate) use temporary::{is_temporary, temporary_uri};
+pub(crate) use view_files::StoredView;
+pub(crate) use views::{check_view, plan_views_with, view_scope};
 
 use crate::error::without_credentials;
 use crate::{LanceOptions, LanceTableProvider};
 
+/// The name of the root of an attached catalog.
+const ROOT_SCHEMA: &str = "public";
+
 /// What a session shares with its schemas. It is an extension of the session's configuration.
 #[derive(Debug, Default)]
 pub(crate) struct Shared {
-    /// The Lance schemas, by catalog and name. The catalog cannot say which they are, because
+    /// The roots of the stored catalogs, by catalog and name. The catalog cannot say which they are, because
     /// wrappers such as that of `enable_url_table` hide the type of a schema.
     schemas: Mutex<HashMap<(String, String), Weak<LanceSchema>>>,
     /// `lance.string_views`: a schema is not told which session asks for a table.
     string_views: Arc<AtomicBool>,
     /// The datasets that functions were given by a path that does not end in `.lance`.
     other_paths: OnceLock<OpenTables>,
+    catalogs: Mutex<Weak<list::Catalogs>>,
+    planner: Arc<views::Planner>,
+    view_scope: Option<String>,
+    temporary: Mutex<Option<temporary::TemporaryFolder>>,
+}
+
+impl Shared {
+    fn remember(&self, root: &Arc<LanceSchema>) {
+        let key = (root.catalog_name().to_owned(), root.name().to_owned());
+        self.schemas.lock().insert(key, Arc::downgrade(root));
+    }
 }
 
 fn shared(state: &SessionState) -> Arc<Shared> {
@@ -101,44 +137,130 @@ pub(crate) async fn register_schema(
         );
     };
     let folder = Folder::new(location, OpenTables::new(state, storage_options))?;
-    let functions = state.table_functions().keys();
-    let functions = functions.filter(|name| name.starts_with("lance_")).cloned();
-    let schema = Arc::new(LanceSchema::open(folder, functions.collect()).await?);
-    let mut served: Arc<dyn SchemaProvider> = schema.clone();
-    if name == defaults.default_schema {
+    let stored = Arc::new(Directory::new(folder));
+    let root = mount(state, stored, &defaults.default_catalog, name);
+    root.refresh().await?;
+    let is_default = name == defaults.default_schema;
+    let mut served: Arc<dyn SchemaProvider> = root.clone();
+    if is_default {
         served = with_paths(state, served);
     }
     catalog.register_schema(name, served)?;
-    let key = (defaults.default_catalog.clone(), name.to_owned());
-    shared(state)
-        .schemas
-        .lock()
-        .insert(key, Arc::downgrade(&schema));
+    shared(state).remember(&root);
+    if is_default {
+        list::mount_root(state, &root)?;
+        // A damaged manifest must not keep the root's tables from being used.
+        if let Err(error) = refresh_below(&root).await {
+            log::warn!("the schemas of a folder cannot be listed: {error}");
+        }
+    }
     Ok(())
 }
 
-/// The Lance schema that `table` is in, or would be created in.
+fn mount(
+    state: &SessionState,
+    catalog: Arc<dyn Catalog>,
+    catalog_name: &str,
+    root_name: &str,
+) -> Arc<LanceSchema> {
+    let functions = state.table_functions().keys();
+    let functions = functions.filter(|name| name.starts_with("lance_")).cloned();
+    LanceSchema::root(Mounted {
+        catalog,
+        catalog_name: catalog_name.to_owned(),
+        root_name: root_name.to_owned(),
+        functions: functions.collect(),
+        planner: Arc::clone(&shared(state).planner),
+        paths: Some(Arc::new(OpenTables::new(state, HashMap::new()))),
+        within: Vec::new(),
+    })
+}
+
+/// The root of a catalog that is to be called `name`: a folder, or with a `server` a namespace there.
+pub(crate) async fn open_root(
+    state: &SessionState,
+    name: &str,
+    location: &str,
+    server: Option<Server>,
+    storage_options: HashMap<String, String>,
+) -> Result<Arc<LanceSchema>> {
+    let tables = OpenTables::new(state, storage_options);
+    let catalog: Arc<dyn Catalog> = match server {
+        Some(server) => Arc::new(RestCatalog::connect(server, location, tables).await?),
+        None if location.is_empty() => {
+            return plan_err!("the location of a folder cannot be empty");
+        }
+        None => Arc::new(Directory::new(Folder::new(location, tables)?)),
+    };
+    Ok(mount(state, catalog, name, ROOT_SCHEMA))
+}
+
+/// Adds the catalog of `root` to the session, if it can be listed.
+pub(crate) async fn attach(state: &SessionState, root: &Arc<LanceSchema>) -> Result<()> {
+    root.refresh().await?;
+    root.refresh_children().await?;
+    list::attach_root(state, root)
+}
+
+/// The Lance schema that `table` is in, or would be created in, among those that have been seen.
 pub(crate) fn lance_schema(
     state: &SessionState,
     table: &TableReference,
 ) -> Option<Arc<LanceSchema>> {
-    shared(state)
+    let key = schema_key(state, table);
+    let root = shared(state)
         .schemas
         .lock()
-        .get(&schema_key(state, table))?
-        .upgrade()
+        .get(&key)
+        .and_then(Weak::upgrade);
+    root.or_else(|| list::catalogs(state)?.stored_schema(&key.0, &key.1))
+}
+
+/// The root of the stored catalog that has the schema of `table`, or would get it.
+pub(crate) fn root_of(state: &SessionState, table: &TableReference) -> Option<Arc<LanceSchema>> {
+    let (catalogs, (catalog, schema)) = (list::catalogs(state)?, schema_key(state, table));
+    catalogs
+        .root(&catalog)
+        .filter(|_| !catalogs.is_hidden(&catalog, &schema))
+}
+
+/// Like [`lance_schema`], but it also finds a schema that another session has just created.
+pub(crate) async fn find_schema(
+    state: &SessionState,
+    table: &TableReference,
+) -> Result<Option<Arc<LanceSchema>>> {
+    if let Some(known) = lance_schema(state, table) {
+        return Ok(Some(known));
+    }
+    let Some(root) = root_of(state, table) else {
+        return Ok(None);
+    };
+    root.refresh_children().await?;
+    Ok(lance_schema(state, table))
+}
+
+async fn refresh_below(root: &LanceSchema) -> Result<()> {
+    root.refresh_children().await?;
+    for schema in root.children() {
+        schema.refresh().await?;
+    }
+    Ok(())
 }
 
 /// Lists every Lance schema again, for a statement that shows their tables.
 pub(crate) async fn refresh(state: &SessionState) -> Result<()> {
-    let schemas: Vec<_> = shared(state)
+    let roots: Vec<_> = shared(state)
         .schemas
         .lock()
         .values()
         .filter_map(Weak::upgrade)
         .collect();
-    for schema in schemas {
-        schema.refresh().await?;
+    for root in roots {
+        root.refresh().await?;
+    }
+    let roots = list::catalogs(state).map(|catalogs| catalogs.roots());
+    for root in roots.unwrap_or_default() {
+        refresh_below(&root).await?;
     }
     Ok(())
 }
@@ -148,6 +270,10 @@ pub(crate) async fn table(
     state: &SessionState,
     name: &TableReference,
 ) -> Result<LanceTableProvider> {
+    find_schema(state, name).await?;
+    if let Some((table, branch)) = branches::split(state, name) {
+        return branches::owner(state, &table).await?.branch(branch).await;
+    }
     let shown = || without_credentials(&name.to_string());
     let found = state
         .schema_for_ref(name.clone())?
@@ -168,7 +294,7 @@ pub(crate) fn name_from_text(state: &SessionState, text: &str) -> TableReference
     if is_table || is_path(text) {
         exact
     } else {
-        TableReference::parse_str(text)
+        branches::long_name(text).unwrap_or_else(|| TableReference::parse_str(text))
     }
 }
 
@@ -178,7 +304,8 @@ pub(crate) async fn table_from_text(
     text: &str,
 ) -> Result<LanceTableProvider> {
     let name = name_from_text(state, text);
-    if !text.contains('/') || is_path(text) || is_registered(state, &name) {
+    let is_branch = name.schema().is_some() && name.table().starts_with(branches::PREFIX);
+    if is_branch || !text.contains('/') || is_path(text) || is_registered(state, &name) {
         return table(state, &name).await;
     }
     let shared = shared(state);

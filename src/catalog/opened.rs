@@ -8,6 +8,9 @@ use datafusion::common::plan_err;
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::execution::runtime_env::RuntimeEnv;
+use futures::future::BoxFuture;
+use lance::dataset::WriteParams;
+use lance_io::object_store::{ObjectStoreParams, StorageOptionsAccessor};
 use moka::sync::Cache;
 
 use crate::error::{At, without_credentials};
@@ -37,11 +40,43 @@ impl OpenTables {
         Location::resolve(uri, &self.storage_options, Some(&self.runtime)).await
     }
 
+    /// Like [`Self::locate`], with `options` in place of its own.
+    pub(super) async fn locate_with(
+        &self,
+        uri: &str,
+        options: StorageOptionsAccessor,
+    ) -> Result<Location> {
+        let params = WriteParams {
+            store_params: Some(ObjectStoreParams {
+                storage_options_accessor: Some(Arc::new(options)),
+                ..ObjectStoreParams::default()
+            }),
+            ..WriteParams::default()
+        };
+        Location::for_write(uri, &params, Some(&self.runtime)).await
+    }
+
+    /// Has the table at `uri` opened afresh the next time.
+    pub(super) fn forget(&self, uri: &str) {
+        if let Ok(url) = lance_io::object_store::uri_to_url(uri) {
+            self.by_url.invalidate(url.as_str());
+        }
+    }
+
     /// The table at `uri` with the columns that it has now, or `None` if there is none.
     pub(super) async fn get(&self, uri: &str) -> Result<Option<LanceTableProvider>> {
+        self.get_from(uri, Box::pin(self.locate(uri))).await
+    }
+
+    /// Like [`Self::get`]. It waits for `location` only if the table is not open.
+    pub(super) async fn get_from(
+        &self,
+        uri: &str,
+        location: BoxFuture<'_, Result<Location>>,
+    ) -> Result<Option<LanceTableProvider>> {
         let string_views = self.string_views.load(Ordering::Relaxed);
         Ok(self
-            .open(uri)
+            .open(uri, location)
             .await?
             .map(|table| table.with_string_views(string_views)))
     }
@@ -53,7 +88,11 @@ impl OpenTables {
         }
     }
 
-    async fn open(&self, uri: &str) -> Result<Option<LanceTableProvider>> {
+    async fn open(
+        &self,
+        uri: &str,
+        location: BoxFuture<'_, Result<Location>>,
+    ) -> Result<Option<LanceTableProvider>> {
         let url = String::from(lance_io::object_store::uri_to_url(uri).at(uri)?);
         if let Some(open) = self.by_url.get(&url)
             && let Ok(latest) = open.clone().at_version(TableVersion::Latest).await
@@ -69,7 +108,7 @@ impl OpenTables {
             return Ok(Some(latest));
         }
         self.by_url.invalidate(&url);
-        let table = self.locate(uri).await?.open().await?;
+        let table = location.await?.open().await?;
         let table = table.map(LanceTableProvider::in_folder);
         Ok(table.inspect(|table| self.by_url.insert(url, table.clone())))
     }

@@ -36,6 +36,7 @@ mod kind {
     pub(super) const WRITE: u8 = 3;
     pub(super) const TABLE: u8 = 4;
     pub(super) const WRITE_TARGET: u8 = 5;
+    pub(super) const DECIMAL_ARITHMETIC: u8 = 6;
 }
 
 fn frame(kind: u8, body: &[u8]) -> Vec<u8> {

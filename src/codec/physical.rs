@@ -7,7 +7,8 @@ use ballista_core::serde::BallistaPhysicalExtensionCodec;
 use datafusion::error::Result;
 use datafusion::execution::TaskContext;
 use datafusion::physical_expr::PhysicalExpr;
-use datafusion_expr::{AggregateUDF, ScalarUDF, WindowUDF};
+use datafusion::physical_expr::expressions::BinaryExpr;
+use datafusion_expr::{AggregateUDF, Operator, ScalarUDF, WindowUDF};
 use datafusion_physical_plan::ExecutionPlan;
 use datafusion_proto::physical_plan::PhysicalExtensionCodec;
 use prost::Message;
@@ -17,6 +18,7 @@ use super::scan::ScanMessage;
 use super::search::SearchMessage;
 use super::source::OpenVersions;
 use super::{damaged, decode, frame, kind, unframe};
+use crate::functions::DecimalArithmetic;
 use crate::physical_plan;
 use crate::scan::LanceScanExec;
 use crate::search::SearchExec;
@@ -33,7 +35,7 @@ pub struct LancePhysicalCodec {
 }
 
 impl LancePhysicalCodec {
-    /// A codec that passes other nodes, and all functions and expressions, to `inner`.
+    /// A codec that passes other nodes and expressions, and all functions, to `inner`.
     pub fn new(inner: Arc<dyn PhysicalExtensionCodec>) -> Self {
         let versions = OpenVersions::new();
         Self { inner, versions }
@@ -95,11 +97,32 @@ impl PhysicalExtensionCodec for LancePhysicalCodec {
         buf: &[u8],
         inputs: &[Arc<dyn PhysicalExpr>],
     ) -> Result<Arc<dyn PhysicalExpr>> {
-        self.inner.try_decode_expr(buf, inputs)
+        let (op, left, right) = match (unframe(buf)?, inputs) {
+            (None, _) => return self.inner.try_decode_expr(buf, inputs),
+            (Some((kind::DECIMAL_ARITHMETIC, op)), [left, right]) => (op, left, right),
+            _ => return Err(damaged("it is no expression")),
+        };
+        let op = match op {
+            b"+" => Operator::Plus,
+            b"-" => Operator::Minus,
+            b"*" => Operator::Multiply,
+            _ => return Err(damaged("it is no operator")),
+        };
+        // The operands' types are not known here, so it arrives as DataFusion's own expression.
+        Ok(Arc::new(BinaryExpr::new(
+            Arc::clone(left),
+            op,
+            Arc::clone(right),
+        )))
     }
 
     fn try_encode_expr(&self, node: &Arc<dyn PhysicalExpr>, buf: &mut Vec<u8>) -> Result<()> {
-        self.inner.try_encode_expr(node, buf)
+        let Some(arithmetic) = node.downcast_ref::<DecimalArithmetic>() else {
+            return self.inner.try_encode_expr(node, buf);
+        };
+        let op = arithmetic.original.op().to_string();
+        buf.extend(frame(kind::DECIMAL_ARITHMETIC, op.as_bytes()));
+        Ok(())
     }
 
     super::pass_functions_to_inner!();

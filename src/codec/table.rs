@@ -68,6 +68,9 @@ impl TableMessage {
     }
 
     pub(super) fn of_search(search: &SearchTable) -> Result<Self> {
+        if search.deferred.is_some() {
+            return not_impl_err!("a search whose query is not a constant cannot be serialised");
+        }
         if !search.is_bound {
             return not_impl_err!("optimize a plan that has a search before serialising it");
         }

@@ -3,7 +3,7 @@
 //! `LogicalPlanBuilder::infer_data` of DataFusion 54 first looks for one type that fits all the
 //! cells of a column, and has none for such pairs as a string and a date.
 
-use datafusion::sql::sqlparser::ast::{CastKind, ColumnDef, Expr, Query, SetExpr, Value};
+use datafusion::sql::sqlparser::ast::{CastKind, ColumnDef, DataType, Expr, Query, SetExpr, Value};
 
 /// Does nothing unless `query` is a list of values.
 pub(crate) fn cast_values(query: &mut Query, columns: &[ColumnDef]) {
@@ -14,6 +14,12 @@ pub(crate) fn cast_values(query: &mut Query, columns: &[ColumnDef]) {
     };
     for row in &mut values.rows {
         for (cell, column) in row.content.iter_mut().zip(columns) {
+            // DataFusion knows no `ARROW('..')`. The finished rows are cast to that.
+            if matches!(&column.data_type, DataType::Custom(name, _)
+                if name.to_string().eq_ignore_ascii_case("arrow"))
+            {
+                continue;
+            }
             let value = std::mem::replace(cell, Expr::value(Value::Null));
             *cell = Expr::Cast {
                 kind: CastKind::Cast,

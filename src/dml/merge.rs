@@ -10,6 +10,7 @@ use datafusion::common::{
     Column, Result, ScalarValue, TableReference, internal_err, not_impl_err, plan_err,
 };
 use datafusion::execution::SessionState;
+use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Case, Expr, JoinType, LogicalPlan, LogicalPlanBuilder, cast, lit};
 use datafusion::sql::sqlparser::ast::{
     self, Ident, JoinConstraint, JoinOperator, Merge, MergeAction, MergeClause, MergeClauseKind,
@@ -18,12 +19,15 @@ use datafusion::sql::sqlparser::ast::{
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::Parser;
 
+use super::load_clauses::{SCHEMA_EVOLUTION, has};
+use super::merge_evolution::{AddedColumns, source_values};
 use super::merge_keys::join_keys;
 use super::rewrite::{column_of, lance_provider, system_columns, with_addresses};
 use super::sink::Sink;
 use super::statement::{assigned_columns, column_names, plan_with_datafusion};
 use crate::LanceTableProvider;
 use crate::physical_plan::{ADDS_ROW, APPLIES, Effects, KEY_PREFIX, Selection};
+use crate::transaction::can_rewrite_columns;
 use crate::writer::blob_placeholder;
 
 const IN_SOURCE: &str = "change.in_source";
@@ -48,22 +52,29 @@ struct Clause {
 struct Planner<'a> {
     state: &'a SessionState,
     merge: &'a Merge,
+    statement: &'static str,
     target: LogicalPlan,
     source: LogicalPlan,
     provider: LanceTableProvider,
 }
 
-/// `sql::clauses` has refused the parts of the syntax that are not read here.
-pub(super) async fn plan_merge(state: &SessionState, merge: Merge) -> Result<LogicalPlan> {
+/// `sql::clauses` has refused the parts of the syntax that are not read here. `statement` is what
+/// the user wrote, for messages.
+pub(super) async fn plan_merge(
+    state: &SessionState,
+    merge: Merge,
+    statement: &'static str,
+) -> Result<LogicalPlan> {
     if merge.clauses.is_empty() {
         return plan_err!("MERGE needs at least one WHEN clause");
     }
     let (_, target) = select(state, vec![], &merge.table, None).await?;
     let (_, source) = select(state, vec![], &merge.source, None).await?;
-    let (name, provider) = target_table(&target)?;
+    let (name, provider) = target_table(&target, statement)?;
     let planner = Planner {
         state,
         merge: &merge,
+        statement,
         target,
         source,
         provider,
@@ -84,10 +95,19 @@ pub(super) async fn plan_merge(state: &SessionState, merge: Merge) -> Result<Log
     let assigned = updates
         .iter()
         .flat_map(|values| values.iter().map(|(name, _)| name.clone()));
-    let effects = Effects {
-        name: "MERGE",
+    let assigned = Vec::from_iter(assigned);
+    let values = clauses
+        .iter()
+        .flat_map(|clause| clause.values.iter().flatten());
+    let added = AddedColumns::among(values, planner.columns());
+    let mut effects = Effects {
+        new_columns: vec![],
+        name: statement,
         inserts: clauses.iter().any(|clause| clause.side == Side::SourceOnly),
-        updates: (!updates.is_empty()).then(|| assigned.collect()),
+        // A commit that adds columns changes no value in place.
+        omits_kept: added.names().is_empty()
+            && can_rewrite_columns(planner.provider.table().opened(), &assigned),
+        updates: (!updates.is_empty()).then_some(assigned),
     };
     let (keys, source_keys) = join_keys(&on, planner.target.schema(), planner.source.schema());
     let selection = Selection {
@@ -95,20 +115,24 @@ pub(super) async fn plan_merge(state: &SessionState, merge: Merge) -> Result<Log
         by_keys_only: clauses.iter().all(|clause| clause.side != Side::TargetOnly),
         ..Selection::default()
     };
-    let query = planner.query(on, &clauses, source_keys, &effects)?;
+    let query = planner.query(on, &clauses, source_keys, &effects, &added)?;
+    effects.new_columns = added.fields(state, &query, &planner.source)?;
     Sink::plan(name, planner.provider, effects, selection, query)
 }
 
-fn target_table(plan: &LogicalPlan) -> Result<(TableReference, LanceTableProvider)> {
+fn target_table(
+    plan: &LogicalPlan,
+    statement: &str,
+) -> Result<(TableReference, LanceTableProvider)> {
     let found = match plan {
-        LogicalPlan::SubqueryAlias(named) => return target_table(&named.input),
+        LogicalPlan::SubqueryAlias(named) => return target_table(&named.input, statement),
         LogicalPlan::TableScan(scan) => {
             lance_provider(&scan.source).map(|p| (scan.table_name.clone(), p))
         }
         _ => None,
     };
     found.map_or_else(
-        || plan_err!("the target of MERGE must be a Lance table"),
+        || plan_err!("the target of {statement} must be a Lance table"),
         Ok,
     )
 }
@@ -170,14 +194,22 @@ impl Planner<'_> {
         values: Option<Vec<ast::Expr>>,
     ) -> Result<Vec<(String, Expr)>> {
         let is_column = |name: &str| self.columns().iter().any(|field| field.name() == name);
+        let evolves = has(&self.merge.optimizer_hints, SCHEMA_EVOLUTION);
         if names == [EVERY_COLUMN] && !is_column(EVERY_COLUMN) && side != Side::TargetOnly {
+            if evolves {
+                return source_values(&self.source, self.columns());
+            }
             let named = |field: &FieldRef| {
                 Ok((field.name().clone(), column_of(&self.source, field.name())?))
             };
             return self.columns().iter().map(named).collect();
         }
-        if let Some(unknown) = names.iter().find(|name| !is_column(name)) {
-            return plan_err!("the target of MERGE has no column \"{unknown}\"");
+        let may_set = |name: &str| is_column(name) || evolves && name != EVERY_COLUMN;
+        if let Some(unknown) = names.iter().find(|name| !may_set(name)) {
+            return plan_err!(
+                "the target of {} has no column \"{unknown}\"",
+                self.statement
+            );
         }
         let values = match values {
             Some(values) => self.expressions(side, values).await?,
@@ -219,7 +251,8 @@ impl Planner<'_> {
         let (expressions, input) = select(self.state, expressions, from, joined).await?;
         if input.schema().columns() != columns {
             return plan_err!(
-                "the clauses of MERGE cannot use aggregates, window functions or unnest"
+                "the clauses of {} cannot use aggregates, window functions or unnest",
+                self.statement
             );
         }
         Ok(expressions)
@@ -235,6 +268,7 @@ impl Planner<'_> {
         clauses: &[Clause],
         keys: Vec<Expr>,
         effects: &Effects,
+        added: &AddedColumns,
     ) -> Result<LogicalPlan> {
         let target = with_addresses(&self.target, &self.provider)?;
         let identity = system_columns(&self.provider)
@@ -242,7 +276,6 @@ impl Planner<'_> {
             .map(|name| column_of(&target, name));
         let identity = identity.collect::<Result<Vec<_>>>()?;
         let in_target = column_of(&target, lance_core::ROW_ADDR)?.is_not_null();
-        let in_source = Expr::Column(Column::new_unqualified(IN_SOURCE)).is_not_null();
         let has = |side| clauses.iter().any(|clause| clause.side == side);
         let join_type = match (has(Side::TargetOnly), has(Side::SourceOnly)) {
             (false, false) => JoinType::Inner,
@@ -250,8 +283,19 @@ impl Planner<'_> {
             (false, true) => JoinType::Right,
             (true, true) => JoinType::Full,
         };
-        let source = with_column(self.source.clone(), lit(true).alias(IN_SOURCE))?.build()?;
-        let joined = LogicalPlanBuilder::from(target.clone()).join_on(source, join_type, on)?;
+        let (joined, source) = (
+            LogicalPlanBuilder::from(target.clone()),
+            self.source.clone(),
+        );
+        let (joined, in_source) = if join_type == JoinType::Inner {
+            // As a filter, the condition may hold subqueries and order the joins of the source.
+            let on = conjunction(on).unwrap_or(lit(true));
+            (joined.cross_join(source)?.filter(on)?, lit(true))
+        } else {
+            let source = with_column(source, lit(true).alias(IN_SOURCE))?.build()?;
+            let in_source = Expr::Column(Column::new_unqualified(IN_SOURCE)).is_not_null();
+            (joined.join_on(source, join_type, on)?, in_source)
+        };
         let joined = joined.build()?;
 
         // Nested, so that a condition is evaluated only for the rows that its clause is about.
@@ -288,11 +332,24 @@ impl Planner<'_> {
                 });
                 // A column that is not set keeps its value, which for a new row is NULL.
                 let is_set = effects.updates.iter().any(|set| set.contains(field.name()));
+                let (arms, is_omitted) = (Vec::from_iter(arms), effects.omits_kept && !is_set);
+                if is_omitted && arms.is_empty() && (field.is_nullable() || !effects.inserts) {
+                    continue;
+                }
                 let kept = match blob_placeholder(self.provider.table().opened(), field)? {
+                    _ if is_omitted => lit(ScalarValue::try_new_null(field.data_type())?),
                     Some(null) if !is_set => null,
                     _ => column_of(&target, field.name())?,
                 };
-                outputs.push(case(Some(number.clone()), arms.collect(), kept).alias(field.name()));
+                outputs.push(case(Some(number.clone()), arms, kept).alias(field.name()));
+            }
+            for name in added.names() {
+                let arms = adding().filter_map(|(values, n)| {
+                    let (_, value) = values.iter().find(|(set, _)| *set == name)?;
+                    Some((lit(n), value.clone()))
+                });
+                let value = case(Some(number.clone()), arms.collect(), lit(ScalarValue::Null));
+                outputs.push(value.alias(name));
             }
             outputs.push(
                 number

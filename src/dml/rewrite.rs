@@ -18,6 +18,7 @@ use lance_core::{ROW_ADDR, ROW_ID, is_system_column};
 use super::sink::Sink;
 use crate::LanceTableProvider;
 use crate::physical_plan::{Effects, Selection};
+use crate::transaction::can_rewrite_columns;
 use crate::writer::blob_placeholder;
 
 const RULE_NAME: &str = "lance_changes";
@@ -86,9 +87,11 @@ fn delete(change: &DmlStatement, provider: LanceTableProvider) -> Result<Logical
     let rows = with_addresses(&change.input, &provider)?;
     let query = Projection::try_new(vec![column_of(&rows, ROW_ADDR)?], Arc::new(rows))?;
     let effects = Effects {
+        new_columns: vec![],
         name: "DELETE",
         inserts: false,
         updates: None,
+        omits_kept: false,
     };
     Sink::plan(
         change.table_name.clone(),
@@ -130,15 +133,19 @@ fn update(
             _ => columns.extend((!is_system_column(name)).then(|| value.clone())),
         }
     }
+    let omits_kept = can_rewrite_columns(provider.table().opened(), &assigned);
+    columns.retain(|column| !omits_kept || assigned.contains(&column.qualified_name().1));
     let rows = with_addresses(&values.input, &provider)?;
     for name in system_columns(&provider) {
         columns.push(column_of(&rows, name)?.alias(*name));
     }
     let query = LogicalPlan::Projection(Projection::try_new(columns, Arc::new(rows))?);
     let effects = Effects {
+        new_columns: vec![],
         name: "UPDATE",
         inserts: false,
         updates: Some(assigned),
+        omits_kept,
     };
     Sink::plan(
         change.table_name.clone(),
@@ -180,10 +187,10 @@ pub(super) fn with_addresses(
     provider.table().check_writable()?;
     match rows {
         LogicalPlan::TableScan(scan) if is_target(scan) => {
+            // The scan may have the system columns that the statement names.
+            let scanned = lance_provider(&scan.source).unwrap_or_else(|| provider.clone());
             let source = provider_as_source(Arc::new(
-                provider
-                    .clone()
-                    .with_system_columns(system_columns(provider))?,
+                scanned.with_system_columns(system_columns(provider))?,
             ));
             Ok(LogicalPlan::TableScan(TableScan::try_new(
                 scan.table_name.clone(),

@@ -13,8 +13,10 @@ use datafusion::sql::sqlparser::ast::{
     Update,
 };
 
+use super::load::{has_nested_values, plan_load};
 use super::merge::{plan_merge, select};
 use super::rewrite::{Assignments, lance_provider, rewrite_changes};
+use super::update_from::plan_update_from;
 
 /// A statement that does not change a Lance table is planned as DataFusion plans it.
 pub(crate) async fn plan_statement(
@@ -22,9 +24,17 @@ pub(crate) async fn plan_statement(
     statement: Statement,
 ) -> Result<LogicalPlan> {
     let mut update = match statement {
-        Statement::Merge(merge) => return Box::pin(plan_merge(state, merge)).await,
+        Statement::Merge(merge) => return Box::pin(plan_merge(state, merge, "MERGE")).await,
         Statement::Delete(delete) => return Box::pin(plan_delete(state, delete)).await,
+        Statement::Update(update) if update.from.is_some() => {
+            return Box::pin(plan_update_from(state, update)).await;
+        }
         Statement::Update(update) => update,
+        Statement::Insert(insert)
+            if !insert.optimizer_hints.is_empty() || has_nested_values(&insert) =>
+        {
+            return Box::pin(plan_load(state, insert)).await;
+        }
         other => return plan_with_datafusion(state, other).await,
     };
     let names = assigned_columns(state, &update.table.relation, &update.assignments);

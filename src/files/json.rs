@@ -12,6 +12,7 @@ use datafusion::error::{DataFusionError, Result};
 use serde::de::IgnoredAny;
 
 use super::convert::cast_rows;
+use super::json_lines;
 use super::json_type::JsonType;
 use super::options::Options;
 use super::schema::check_cast;
@@ -148,15 +149,19 @@ struct JsonFile {
     text: TextFile,
     /// The bytes of the lines that `ignore_errors` leaves out, in order.
     bad_lines: Arc<[Range<u64>]>,
+    /// The most rows in one block, if the file is JSON Lines.
+    block_rows: Option<usize>,
 }
 
 impl JsonFile {
     fn infer(text: TextFile, options: &Options) -> Result<(Self, JsonType, Skipped)> {
+        let lines = json_lines::infer(&text);
         let file = Self {
             text,
             bad_lines: Vec::new().into(),
+            block_rows: lines.as_ref().map(|lines| lines.block_rows),
         };
-        match file.row_type() {
+        match lines.map_or_else(|| file.row_type(), |lines| Ok(lines.row_type)) {
             Ok(row_type) => Ok((file, row_type, Skipped::default())),
             Err(error) if options.ignore_errors => file.infer_by_line(error),
             Err(error) => Err(error),
@@ -203,8 +208,8 @@ impl JsonFile {
             bad_lines.push(bytes);
         }
         let file = Self {
-            text: self.text,
             bad_lines: bad_lines.into(),
+            ..self
         };
         Ok((file, merged, skipped))
     }
@@ -237,6 +242,13 @@ fn syntax_error(error: &serde_json::Error) -> String {
     format!("invalid JSON: {cause}{hint}")
 }
 
+fn arrow_reader(schema: &SchemaRef, batch_size: usize) -> ReaderBuilder {
+    ReaderBuilder::new(Arc::clone(schema))
+        .with_batch_size(batch_size)
+        // A field that holds both numbers and strings is text.
+        .with_coerce_primitive(true)
+}
+
 #[derive(Clone)]
 struct JsonRows {
     file: JsonFile,
@@ -248,11 +260,7 @@ struct JsonRows {
 
 impl JsonRows {
     fn reader(&self, batch_size: usize) -> Result<Batches> {
-        let reader = ReaderBuilder::new(Arc::clone(&self.parsed))
-            .with_batch_size(batch_size)
-            // A field that holds both numbers and strings is text.
-            .with_coerce_primitive(true)
-            .build(self.file.objects()?)?;
+        let reader = arrow_reader(&self.parsed, batch_size).build(self.file.objects()?)?;
         Ok(Batches {
             rows: self.clone(),
             reader,
@@ -279,6 +287,12 @@ impl TextRows for JsonRows {
     }
 
     fn start(&self, batch_size: usize) -> Result<NextBatch> {
+        let fit = |rows| json_lines::fit_in_memory(rows, &self.schema);
+        // A cast that fails is reported by its row's number, which a block does not know.
+        if self.parsed == self.schema && self.file.block_rows.is_some_and(fit) {
+            let schema = Arc::clone(&self.schema);
+            return json_lines::batches(&self.file.text, move || arrow_reader(&schema, batch_size));
+        }
         let mut batches = self.reader(batch_size)?;
         Ok(Box::new(move || batches.next_batch()))
     }

@@ -6,7 +6,7 @@ use std::fmt;
 
 use arrow::datatypes::{DataType, Field, Fields};
 use indexmap::IndexMap;
-use serde::de::{Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Deserialize, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
 /// Above this, a 64-bit float does not hold every integer.
 const MAX_EXACT_IN_FLOAT: u64 = 1 << 53;
@@ -51,6 +51,12 @@ impl JsonType {
             (Text, Text) => Text,
             _ => Scalars,
         };
+    }
+
+    fn merge_scalar(&mut self, other: Self) {
+        if std::mem::discriminant(self) != std::mem::discriminant(&other) {
+            self.merge(other);
+        }
     }
 
     /// Whether this is an object with that field.
@@ -106,59 +112,119 @@ impl JsonType {
 
 impl<'de> Deserialize<'de> for JsonType {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(TypeVisitor)
+        let mut json_type = Self::Null;
+        DeserializeSeed::deserialize(&mut json_type, deserializer)?;
+        Ok(json_type)
     }
 }
 
-struct TypeVisitor;
+/// Merges the type of a value into this one. That allocates nothing unless the type changes.
+impl<'de> DeserializeSeed<'de> for &mut JsonType {
+    type Value = ();
 
-impl<'de> Visitor<'de> for TypeVisitor {
-    type Value = JsonType;
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
+        deserializer.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for &mut JsonType {
+    type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("a JSON value")
     }
 
-    fn visit_unit<E>(self) -> Result<JsonType, E> {
-        Ok(JsonType::Null)
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
     }
 
-    fn visit_bool<E>(self, _: bool) -> Result<JsonType, E> {
-        Ok(JsonType::Boolean)
+    fn visit_bool<E>(self, _: bool) -> Result<(), E> {
+        self.merge_scalar(JsonType::Boolean);
+        Ok(())
     }
 
-    fn visit_i64<E>(self, value: i64) -> Result<JsonType, E> {
-        Ok(match value.unsigned_abs() {
+    fn visit_i64<E>(self, value: i64) -> Result<(), E> {
+        self.merge_scalar(match value.unsigned_abs() {
             ..=MAX_EXACT_IN_FLOAT => JsonType::Integer,
             _ => JsonType::LargeInteger,
-        })
+        });
+        Ok(())
     }
 
-    fn visit_u64<E: serde::de::Error>(self, value: u64) -> Result<JsonType, E> {
-        i64::try_from(value).map_or(Ok(JsonType::Text), |value| self.visit_i64(value))
-    }
-
-    fn visit_f64<E>(self, _: f64) -> Result<JsonType, E> {
-        Ok(JsonType::Float)
-    }
-
-    fn visit_str<E>(self, _: &str) -> Result<JsonType, E> {
-        Ok(JsonType::Text)
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<JsonType, A::Error> {
-        let mut json_type = JsonType::Null;
-        while let Some(item) = items.next_element()? {
-            json_type.merge(item);
+    fn visit_u64<E: serde::de::Error>(self, value: u64) -> Result<(), E> {
+        match i64::try_from(value) {
+            Ok(value) => self.visit_i64(value),
+            // Only text keeps all its digits.
+            Err(_) => self.visit_str(""),
         }
-        Ok(JsonType::List(Box::new(json_type)))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<JsonType, A::Error> {
-        let mut fields = IndexMap::<String, JsonType>::new();
-        while let Some((name, value)) = entries.next_entry()? {
-            fields.entry(name).or_default().merge(value);
+    fn visit_f64<E>(self, _: f64) -> Result<(), E> {
+        self.merge_scalar(JsonType::Float);
+        Ok(())
+    }
+
+    fn visit_str<E>(self, _: &str) -> Result<(), E> {
+        self.merge_scalar(JsonType::Text);
+        Ok(())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        if !matches!(self, JsonType::List(_)) {
+            self.merge(JsonType::List(Box::default()));
         }
-        Ok(JsonType::Object(fields))
+        let item = match self {
+            JsonType::List(item) => item.as_mut(),
+            mixed => mixed,
+        };
+        while items.next_element_seed(&mut *item)?.is_some() {}
+        Ok(())
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<(), A::Error> {
+        if !matches!(self, JsonType::Object(_)) {
+            self.merge(JsonType::Object(IndexMap::new()));
+        }
+        let fields = match self {
+            JsonType::Object(fields) => fields,
+            _ => &mut IndexMap::new(),
+        };
+        let mut expected = 0;
+        while let Some(at) = entries.next_key_seed(FieldPosition { fields, expected })? {
+            entries.next_value_seed(&mut fields[at])?;
+            expected = at + 1;
+        }
+        Ok(())
+    }
+}
+
+/// Finds a key among `fields`, or adds it. Most rows have their keys in the same order.
+struct FieldPosition<'a> {
+    fields: &'a mut IndexMap<String, JsonType>,
+    expected: usize,
+}
+
+impl<'de> DeserializeSeed<'de> for FieldPosition<'_> {
+    type Value = usize;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<usize, D::Error> {
+        deserializer.deserialize_str(self)
+    }
+}
+
+impl Visitor<'_> for FieldPosition<'_> {
+    type Value = usize;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a key")
+    }
+
+    fn visit_str<E>(self, key: &str) -> Result<usize, E> {
+        let Self { fields, expected } = self;
+        if (fields.get_index(expected)).is_some_and(|(name, _)| name == key) {
+            return Ok(expected);
+        }
+        let known = fields.get_index_of(key);
+        Ok(known.unwrap_or_else(|| fields.insert_full(key.to_owned(), JsonType::Null).0))
     }
 }

@@ -2,17 +2,20 @@
 //!
 //! `statement` finds the paths in a statement, and `paths` lists their files. `open` gets each
 //! file's columns from `csv`, `json` or `columnar`, and `schema` matches them by name. `table` scans
-//! the files, and `convert` gives each batch the table's types.
+//! the files, and `convert` gives each batch the table's types. `blobs` reads whole files as values.
 //!
 //! A text file is read twice: all of it to infer its encoding, layout and types, then again as a
 //! stream of batches. So a late value cannot contradict a type inferred from the first rows.
 
+mod blobs;
+mod blocks;
 mod columnar;
 mod convert;
 mod copy;
 mod csv;
 mod format;
 mod json;
+mod json_lines;
 mod json_type;
 mod observer;
 mod open;

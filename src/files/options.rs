@@ -1,4 +1,4 @@
-//! The arguments of `read_csv`, `read_json` and `read_parquet`: a path, then `option => value`.
+//! The arguments of `read_csv` and the other functions: a path, then `option => value`.
 
 use std::collections::HashSet;
 
@@ -6,7 +6,7 @@ use arrow::datatypes::DataType;
 use datafusion::common::{DFSchema, plan_datafusion_err, plan_err};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::ExprSchemable;
+use datafusion::logical_expr::Expr as Planned;
 use datafusion::sql::sqlparser::ast::{
     BinaryOperator, CastKind, Expr, ExprWithAlias, FunctionArg, FunctionArgExpr, Value,
 };
@@ -27,14 +27,15 @@ const MAX_FIXED_ITEMS: u64 = 1 << 16;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Function {
     pub(super) name: &'static str,
-    pub(super) format: Format,
+    /// `None` if each file is one value.
+    pub(super) format: Option<Format>,
     options: &'static [&'static str],
 }
 
-pub(super) const FUNCTIONS: [Function; 3] = [
+pub(super) const FUNCTIONS: [Function; 4] = [
     Function {
         name: "read_csv",
-        format: Format::Csv,
+        format: Some(Format::Csv),
         options: &[
             "all_text",
             "date_order",
@@ -55,13 +56,18 @@ pub(super) const FUNCTIONS: [Function; 3] = [
     },
     Function {
         name: "read_json",
-        format: Format::Json,
+        format: Some(Format::Json),
         options: &["encoding", "filename", "ignore_errors", "types"],
     },
     Function {
         name: "read_parquet",
-        format: Format::Parquet,
+        format: Some(Format::Parquet),
         options: &["filename", "types"],
+    },
+    Function {
+        name: "read_blob",
+        format: None,
+        options: &[],
     },
 ];
 
@@ -101,6 +107,9 @@ impl Function {
         let Some(path) = path else {
             return plan_err!("{function} takes a quoted path first, as in {function}('file')");
         };
+        if self.options.is_empty() && arguments.len() > 1 {
+            return plan_err!("{function} takes only a path");
+        }
         let (mut options, mut given) = (Options::default(), HashSet::new());
         for argument in arguments.iter().skip(1) {
             let Some((name, value)) = named(argument) else {
@@ -242,9 +251,22 @@ fn data_type(state: &SessionState, column: &str, spelled: &str) -> Result<DataTy
         };
         let (cast, schema) = (ExprWithAlias { expr, alias: None }, DFSchema::empty());
         let cast = state.create_logical_expr_from_sql_expr(cast, &schema);
-        cast.ok()?.get_type(&schema).ok()
+        match cast.ok()? {
+            Planned::Cast(cast) => Some(cast.field),
+            _ => None,
+        }
     };
-    match plan() {
+    let field = plan();
+    // JSON and BLOB are marks on a field, which a file's column would not get.
+    if field
+        .as_ref()
+        .is_some_and(|field| !field.metadata().is_empty())
+    {
+        return plan_err!(
+            "column {column:?} cannot be read as {spelled}; read it as text and CAST it"
+        );
+    }
+    match field.map(|field| field.data_type().clone()) {
         None => plan_err!("'{spelled}', the type given for column {column:?}, is not a SQL type"),
         Some(data_type) if fixed_items(&data_type) > MAX_FIXED_ITEMS => {
             plan_err!("the type of column {column:?} has more than {MAX_FIXED_ITEMS} items a value")

@@ -138,15 +138,7 @@ impl Source {
     /// The files in the order of their names. Of a folder, only those named like `format` count,
     /// or without one, like any format.
     pub(super) async fn list(&self, format: Option<Format>) -> Result<Vec<DataFile>> {
-        let listed = match &self.address {
-            Address::Local(path) => self.list_local(path)?,
-            Address::Remote {
-                root,
-                root_name,
-                pattern,
-            } => self.list_remote(root, root_name, pattern.as_ref()).await?,
-        };
-        let (found, is_folder) = match listed {
+        let (found, is_folder) = match self.listing().await? {
             Listed::File(file) => return Ok(vec![file]),
             Listed::Folder(found) => (found, true),
             Listed::Matches(found) => (found, false),
@@ -180,6 +172,31 @@ impl Source {
             return plan_err!("{self} holds no data files");
         }
         Ok(files)
+    }
+
+    /// The files of any format, in the order of their names. Only a dot hides one, since cameras
+    /// start names with `_`.
+    pub(super) async fn list_any(&self) -> Result<Vec<DataFile>> {
+        let mut found = match self.listing().await? {
+            Listed::File(file) => return Ok(vec![file]),
+            Listed::Folder(found) | Listed::Matches(found) => found,
+        };
+        found.retain(|(parts, _)| !parts.is_empty() && !parts.iter().any(|p| p.starts_with('.')));
+        if found.is_empty() {
+            return plan_err!("{self} holds no files");
+        }
+        Ok(found.into_iter().map(|(_, file)| file).collect())
+    }
+
+    async fn listing(&self) -> Result<Listed> {
+        match &self.address {
+            Address::Local(path) => self.list_local(path),
+            Address::Remote {
+                root,
+                root_name,
+                pattern,
+            } => self.list_remote(root, root_name, pattern.as_ref()).await,
+        }
     }
 
     /// The format that all of `files` are named like.

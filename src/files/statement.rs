@@ -26,6 +26,7 @@ use futures::future::BoxFuture;
 use parking_lot::Mutex;
 
 use super::FileTables;
+use super::blobs::BlobTable;
 use super::format::Format;
 use super::open::Request;
 use super::options::{FUNCTIONS, Function, Options};
@@ -72,7 +73,10 @@ pub(crate) async fn open_calls(state: &SessionState, statement: &Statement) -> R
         if source.is_dataset().await {
             return plan_err!("{source} is a Lance dataset; read it with FROM '{source}'");
         }
-        let table = files.open(source, Some(function.format), options).await?;
+        let table = match function.format {
+            None => Arc::new(BlobTable::new(source)),
+            format => files.open(source, format, options).await?,
+        };
         files.calls.lock().insert(call, table);
     }
     Ok(())

@@ -129,6 +129,14 @@ impl TextFile {
             .build(bytes))
     }
 
+    /// The text from byte `start` of [`Self::read`].
+    pub(super) fn read_from(&self, start: u64) -> Result<impl Read + Send + use<>> {
+        let mut text = self.read()?;
+        let skipped = io::copy(&mut text.by_ref().take(start), &mut io::sink());
+        skipped.map_err(|error| self.error(error))?;
+        Ok(text)
+    }
+
     /// The number of the first line with any text at or after byte `offset` of [`Self::read`].
     pub(super) fn line_at(&self, offset: u64) -> Result<u64> {
         let (mut line, mut previous) = (1, 0);

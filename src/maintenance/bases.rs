@@ -1,6 +1,6 @@
 //! Data files in a table's other base paths, which Lance's compaction and cleanup pass over.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use datafusion::common::Result;
@@ -60,12 +60,20 @@ impl BaseFiles {
     /// Those that any version names. A copy or clone of a table names the original's files, and so
     /// has none of its own.
     pub(super) async fn of(dataset: &Dataset) -> Result<Self> {
+        Self::outside(dataset, &HashSet::new()).await
+    }
+
+    /// Those that would be left without these `versions`.
+    pub(super) async fn outside(dataset: &Dataset, versions: &HashSet<u64>) -> Result<Self> {
         let (uri, mut files) = (portable_uri(dataset.uri()), Self::default());
         let owner = dataset.config().get(BASES_OWNER_KEY);
         if owner.is_none_or(|owner| owner.trim_end_matches('/') != uri.trim_end_matches('/')) {
             return Ok(files);
         }
         for version in dataset.version_refs().await.at(&uri)? {
+            if versions.contains(&version.version) {
+                continue;
+            }
             // Its files may live on in a later version, which came too late for this listing.
             let Some(found) = stores::stored_version(dataset, version.version).await? else {
                 let reason =
@@ -96,6 +104,15 @@ impl BaseFiles {
 
     /// Deletes the files, and returns their number and bytes.
     pub(super) async fn delete(self, dataset: &Arc<Dataset>) -> Result<(u64, u64)> {
+        self.count(dataset, true).await
+    }
+
+    /// What [`Self::delete`] would return.
+    pub(super) async fn measure(self, dataset: &Arc<Dataset>) -> Result<(u64, u64)> {
+        self.count(dataset, false).await
+    }
+
+    async fn count(self, dataset: &Arc<Dataset>, deletes: bool) -> Result<(u64, u64)> {
         if self.0.is_empty() {
             return Ok((0, 0));
         }
@@ -104,7 +121,9 @@ impl BaseFiles {
         let mut all = Fragment::new(0);
         all.files = self.0.into_values().collect();
         let (files, sizes): (Vec<_>, Vec<_>) = locate(&target, &[all]).await?.into_iter().unzip();
-        remove_files(&target, files, false).await?;
+        if deletes {
+            remove_files(&target, files, false).await?;
+        }
         Ok((sizes.len() as u64, sizes.into_iter().flatten().sum()))
     }
 }

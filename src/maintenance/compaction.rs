@@ -1,7 +1,7 @@
 //! Rewrites chosen groups of fragments, and commits those that no other writer has changed.
 //!
-//! Lance copies the rows, and moves indexes and stable row ids. An index needs the ids of the new
-//! fragments before they are committed, so a version that reserves them comes first.
+//! Where there are indexes or stable row ids to move, Lance copies the rows. An index needs the ids of
+//! the new fragments before they are committed, so a version that reserves them comes first.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -21,12 +21,13 @@ use lance_table::format::Fragment;
 use uuid::Uuid;
 
 use super::bases;
+use super::copy::{RowCopier, metrics_of};
 use super::dry_run::DryRun;
 use super::index_change::indexes_of;
 use crate::error::{At, Error};
 use crate::stats::{self, Bucket};
 use crate::transaction::{
-    Change, Dependency, StagedFiles, Target, WriteTransaction, fragments_by_id,
+    Change, Dependency, StagedFiles, Target, WriteTransaction, fragments_by_id, locate,
 };
 
 /// Fragments to rewrite together, with their rows in this order.
@@ -48,9 +49,11 @@ pub(super) async fn compact(
     dataset: &Arc<Dataset>,
     groups: &[Group],
     options: &CompactionOptions,
+    copier: Option<&RowCopier<'_>>,
 ) -> Result<(CompactionMetrics, bool)> {
     let transaction = WriteTransaction::begin(target);
-    let staged = stage(target, dataset, groups, options, transaction.staged_files()).await;
+    let staged = transaction.staged_files();
+    let staged = stage(target, dataset, groups, options, copier, staged).await;
     let (committed, Compaction { rewritten, .. }) = transaction.commit(staged).await?;
 
     let (mut metrics, mut buckets) = (CompactionMetrics::default(), HashMap::new());
@@ -78,14 +81,30 @@ async fn stage<'a>(
     dataset: &Dataset,
     groups: &'a [Group],
     options: &'a CompactionOptions,
+    copier: Option<&RowCopier<'_>>,
     staged: &StagedFiles,
 ) -> Result<Compaction<'a>> {
     let indexes = index_ids(dataset).await?;
+    let writers = options.num_threads.unwrap_or(2).min(groups.len()).max(1);
     let mut rewrites = vec![];
     for (turn, group) in groups.iter().enumerate() {
-        rewrites.push(rewrite(target, dataset, group, turn, options, staged));
+        rewrites.push(async move {
+            if let Some(copier) = copier
+                && let copy = copier.copy(
+                    target,
+                    &group.fragments,
+                    group.bucket,
+                    (turn, writers),
+                    staged,
+                )
+                && let Some(new_fragments) = Box::pin(copy).await?
+            {
+                return copied(target, dataset, group, new_fragments).await;
+            }
+            rewrite_in_lance(target, dataset, group, turn, options, staged).await
+        });
     }
-    let rewrites = futures::stream::iter(rewrites).buffered(options.num_threads.unwrap_or(2));
+    let rewrites = futures::stream::iter(rewrites).buffered(writers);
     let rewritten: Vec<_> = rewrites.try_collect().await?;
     let count = rewritten
         .iter()
@@ -101,7 +120,27 @@ async fn stage<'a>(
     })
 }
 
-async fn rewrite<'a>(
+async fn copied<'a>(
+    target: &Target,
+    dataset: &Dataset,
+    group: &'a Group,
+    new_fragments: Vec<Fragment>,
+) -> Result<Rewritten<'a>> {
+    let files = locate(target, &new_fragments).await?.into_iter();
+    Ok(Rewritten {
+        group,
+        files: files.map(|(file, _)| file.path).collect(),
+        result: RewriteResult {
+            metrics: metrics_of(&group.fragments, &new_fragments),
+            new_fragments,
+            read_version: dataset.version_id(),
+            original_fragments: group.fragments.clone(),
+            row_addrs: None,
+        },
+    })
+}
+
+async fn rewrite_in_lance<'a>(
     target: &Target,
     dataset: &Dataset,
     group: &'a Group,
@@ -126,7 +165,7 @@ async fn rewrite<'a>(
 }
 
 /// Returns the last of `count` new fragment ids.
-async fn reserve_ids(target: &Arc<Target>, count: u32) -> Result<Option<u32>> {
+pub(super) async fn reserve_ids(target: &Arc<Target>, count: u32) -> Result<Option<u32>> {
     let reserve = Operation::ReserveFragments {
         num_fragments: count,
     };
@@ -143,12 +182,21 @@ async fn reserve_ids(target: &Arc<Target>, count: u32) -> Result<Option<u32>> {
     }
 }
 
-async fn index_ids(dataset: &Dataset) -> Result<BTreeSet<Uuid>> {
+pub(super) async fn index_ids(dataset: &Dataset) -> Result<BTreeSet<Uuid>> {
     Ok(indexes_of(dataset)
         .await?
         .iter()
         .map(|index| index.uuid)
         .collect())
+}
+
+/// Fails unless `latest` has just the index segments that a rewrite was planned for.
+pub(super) async fn check_indexes(latest: &Dataset, planned: &BTreeSet<Uuid>) -> Result<()> {
+    if index_ids(latest).await? != *planned {
+        let reason = "another writer changed the indexes during OPTIMIZE; run it again";
+        return Err(Error::conflict(latest.uri(), reason));
+    }
+    Ok(())
 }
 
 struct Compaction<'a> {
@@ -226,10 +274,7 @@ impl Change for Compaction<'_> {
         staged: &'a StagedFiles,
     ) -> BoxFuture<'a, Result<Option<Operation>>> {
         Box::pin(async move {
-            if index_ids(latest).await? != self.indexes {
-                let reason = "another writer changed the indexes during OPTIMIZE; run it again";
-                return Err(Error::conflict(latest.uri(), reason));
-            }
+            check_indexes(latest, &self.indexes).await?;
             self.drop_changed_groups(latest, staged);
             if self.operation.is_none() && !self.rewritten.is_empty() {
                 self.operation = Some(self.remap(latest, staged).await?);

@@ -8,30 +8,49 @@ use std::path::PathBuf;
 
 use datafusion::common::{Result, exec_datafusion_err};
 use futures::TryStreamExt;
+use lance::Dataset;
 use lance_object_store::path::Path;
 
 use super::bases::BaseFiles;
+use super::clone::pin;
 use super::remains::{
     DROPPED_PREFIX, TOMBSTONES_DIR, delete_all, is_data, remove_folder, write_tombstone,
 };
 use crate::error::At;
 use crate::table::stores::{Location, VERSIONS_DIR, manifest_version};
-use crate::table::table_id;
+use crate::table::{dependents, table_id};
 use crate::transaction::{Activity, LEASES_DIR, Lease, local_path};
 
 pub(crate) async fn drop_table(location: &Location) -> Result<()> {
     let lease = Lease::acquire(
         location,
         Activity::Drop,
-        &[Activity::Drop, Activity::Vacuum],
+        &[Activity::Drop, Activity::Vacuum, Activity::Clone],
     )
     .await?;
-    let dropped = Box::pin(delete(location)).await;
+    let dropped = Box::pin(async {
+        check_unused(location).await?;
+        delete(location).await
+    })
+    .await;
     lease.release().await;
     dropped
 }
 
-async fn delete(location: &Location) -> Result<()> {
+/// Fails if a branch or a shallow clone reads the table's files.
+pub(crate) async fn check_unused(location: &Location) -> Result<()> {
+    dependents::refuse("drop", &location.uri, &dependents::list(location).await?)
+}
+
+/// Lets go of the source of `dropped`, if that was a shallow clone.
+pub(crate) async fn release_source(dropped: &Dataset, location: &Location) {
+    if let Err(error) = Box::pin(pin::release(dropped, location)).await {
+        log::warn!("the tag of a dropped clone is left on its source: {error}");
+    }
+}
+
+/// The caller holds the lease.
+pub(super) async fn delete(location: &Location) -> Result<()> {
     // A table that is too damaged to open can still be dropped.
     let dataset = location.open().await.ok().flatten();
     let base_files = match &dataset {
@@ -44,6 +63,7 @@ async fn delete(location: &Location) -> Result<()> {
     }
     if let Some(dataset) = &dataset {
         base_files.delete(dataset).await?;
+        release_source(dataset, location).await;
     }
     Ok(())
 }

@@ -162,6 +162,8 @@ fn vector(
     let distance = match named.into_iter().flatten().next() {
         Some(name) => search::distance_type(&name)?,
         None if element.is_unsigned_integer() => DistanceType::Hamming,
+        // Lance indexes a multivector column by no other.
+        None if search::is_multivector(schema, column) => DistanceType::Cosine,
         None => DistanceType::L2,
     };
     search::check_distance(column, &element, distance)?;

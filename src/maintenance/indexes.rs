@@ -16,7 +16,7 @@ use lance_table::format::IndexMetadata;
 use super::dry_run::DryRun;
 use super::index_change::{DropIndex, NewSegments};
 use super::index_kinds;
-use super::stale_rows::has_stale_rows;
+use super::stale_rows::{has_stale_rows, stale_indexes};
 use crate::error::At;
 use crate::options::{LanceOptions, StatementOptions};
 use crate::transaction::{Target, WriteTransaction};
@@ -172,6 +172,19 @@ pub(crate) async fn optimize(
     };
     let staged = staged.await;
     transaction.commit(staged).await.map(|_| ())
+}
+
+/// Updates the indexes that hold old values of a rewritten column. False if there are none.
+pub(super) async fn drop_old_values(
+    dataset: &Arc<Dataset>,
+    session: &LanceOptions,
+) -> Result<bool> {
+    let stale = stale_indexes(dataset).await?;
+    for name in &stale {
+        let (name, options) = (Some(name.clone()), StatementOptions::default());
+        Box::pin(optimize(dataset, session, name, options)).await?;
+    }
+    Ok(!stale.is_empty())
 }
 
 /// The path of what `index` covers, if it is a scalar index on a field of a struct. When Lance starts

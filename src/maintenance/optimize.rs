@@ -1,10 +1,10 @@
 //! OPTIMIZE: chooses which fragments are rewritten together.
 //!
 //! Only fragments of one partition and bucket are joined, and only those that the same indexes
-//! cover. Lance concatenates rows without sorting them, so on a sorted table fragments that do not
+//! cover. Rows are concatenated and not sorted, so on a sorted table fragments that do not
 //! overlap are joined in the order of their keys.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt64Array};
@@ -20,8 +20,13 @@ use lance_core::ROW_ADDR;
 use lance_table::format::Fragment;
 
 use super::check::check_files;
+use super::clone::indexes::copy_inherited;
+use super::cluster::{Clustering, cluster};
 use super::compaction::{Group, compact};
+use super::copy::RowCopier;
 use super::coverage::Coverage;
+use super::indexes::drop_old_values;
+use super::selection::selected_fragments;
 use crate::error::Error;
 use crate::options::{parsed, positive};
 use crate::scan::ScanSource;
@@ -30,6 +35,17 @@ use crate::transaction::{Target, latest_of_same_table};
 
 /// How often groups are chosen, if other writers keep changing some of them.
 const ROUNDS: usize = 3;
+
+/// The options that have a meaning when rows are clustered.
+const CLUSTERING_OPTIONS: [&str; 2] = ["target_rows_per_fragment", "max_bytes_per_file"];
+
+/// What an OPTIMIZE asks for.
+pub(crate) struct Optimization {
+    /// Only fragments with a row for which this is true are rewritten.
+    pub(crate) filter: Option<Expr>,
+    pub(crate) clustering: Option<Clustering>,
+    pub(crate) options: HashMap<String, String>,
+}
 
 /// A fragment that is small, or has many deleted rows.
 struct Candidate<'a> {
@@ -52,18 +68,18 @@ struct LayoutBounds {
 
 type Bounds = (Vec<u8>, Vec<u8>);
 
-/// Compacts the table, which must have been opened at its latest version, and returns one row that
-/// counts what was removed and added.
+/// Compacts or clusters the table, which must have been opened at its latest version, and returns one
+/// row that counts what was removed and added.
 pub(crate) async fn optimize(
     state: &SessionState,
     source: &ScanSource,
-    options: &HashMap<String, String>,
+    request: &Optimization,
 ) -> Result<RecordBatch> {
     source.table().check_writable()?;
     let mut dataset = Arc::clone(source.table().opened());
     let mut metrics = CompactionMetrics::default();
     for round in 1..=ROUNDS {
-        match Box::pin(optimize_once(state, source, &dataset, options)).await {
+        match Box::pin(optimize_once(state, source, &dataset, request)).await {
             Ok((committed, is_complete)) => {
                 metrics += committed;
                 if is_complete {
@@ -89,7 +105,7 @@ async fn optimize_once(
     state: &SessionState,
     source: &ScanSource,
     dataset: &Arc<Dataset>,
-    options: &HashMap<String, String>,
+    request: &Optimization,
 ) -> Result<(CompactionMetrics, bool)> {
     let target = Target::for_change(Arc::clone(dataset), &source.options(state), true).await?;
     let mut fields = target.schema().fields().iter();
@@ -100,7 +116,24 @@ async fn optimize_once(
             field.name()
         );
     }
-    let options = compaction_options(options, &target, state)?;
+    let options = compaction_options(&request.options, &target, state)?;
+    let (table, filter) = (source.pinned_to(dataset), request.filter.as_ref());
+    if let Some(clustering) = &request.clustering {
+        let given = request.options.keys();
+        if let Some(key) = given
+            .filter(|key| !CLUSTERING_OPTIONS.contains(&key.as_str()))
+            .min()
+        {
+            return plan_err!("option '{key}' does not apply with ORDER BY or ZORDER BY");
+        }
+        return match Box::pin(cluster(state, table, filter, clustering, &options)).await {
+            Ok(metrics) => Ok((metrics, true)),
+            Err(error) => Err(target.explain(error).await),
+        };
+    }
+    if !options.defer_index_remap && Box::pin(copy_inherited(&target, dataset)).await? {
+        return Ok((CompactionMetrics::default(), false));
+    }
     if options.defer_index_remap && dataset.manifest.uses_stable_row_ids() {
         return plan_err!(
             "defer_index_remap cannot be used on a table with stable row ids: release builds of \
@@ -109,7 +142,9 @@ async fn optimize_once(
     }
     let planned = async {
         let coverage = Coverage::of(dataset, &options).await?;
-        let mut candidates = candidates(dataset, &options, &coverage).await?;
+        let selected = selected_fragments(state, table, filter).await?;
+        let selected = HashSet::from_iter(selected.iter().map(|fragment| fragment.id));
+        let mut candidates = candidates(dataset, &selected, &options, &coverage).await?;
         if *target.layout() != Layout::default() && !candidates.is_empty() {
             read_keys(state, source, dataset, &target, &mut candidates).await?;
         }
@@ -119,12 +154,17 @@ async fn optimize_once(
             let copied = Vec::from_iter(groups.iter().flat_map(|group| group.fragments.clone()));
             check_files(dataset, &copied, &[]).await?;
         }
-        Ok(groups)
+        let copier = RowCopier::new(state, source, dataset, &target, &coverage, &options);
+        Ok((groups, copier))
     };
-    let planned: Result<Vec<Group>> = planned.await;
+    let planned: Result<(Vec<Group>, _)> = planned.await;
     match planned {
-        Ok(groups) if groups.is_empty() => Ok((CompactionMetrics::default(), true)),
-        Ok(groups) => compact(&target, dataset, &groups, &options).await,
+        Ok((groups, _)) if groups.is_empty() => Ok((CompactionMetrics::default(), true)),
+        Ok((groups, copier)) => match drop_old_values(dataset, &source.options(state)).await? {
+            // The indexes now cover other fragments, so the groups are chosen again.
+            true => Ok((CompactionMetrics::default(), false)),
+            false => compact(&target, dataset, &groups, &options, copier.as_ref()).await,
+        },
         Err(error) => Err(target.explain(error).await),
     }
 }
@@ -179,6 +219,7 @@ fn compaction_options(
 
 async fn candidates<'a>(
     dataset: &'a Arc<Dataset>,
+    selected: &HashSet<u64>,
     options: &CompactionOptions,
     coverage: &Coverage,
 ) -> Result<Vec<Candidate<'a>>> {
@@ -193,7 +234,7 @@ async fn candidates<'a>(
         let has_many_deletions =
             options.materialize_deletions && deleted > options.materialize_deletions_threshold;
         let is_wanted = has_many_deletions || physical < options.target_rows_per_fragment;
-        if is_wanted && coverage.can_move(fragment) {
+        if is_wanted && selected.contains(&fragment.id) && coverage.can_move(fragment) {
             candidates.push(Candidate {
                 fragment,
                 rows,

@@ -10,13 +10,14 @@ use datafusion::common::exec_err;
 use datafusion::error::Result;
 use futures::TryStreamExt;
 use lance::Dataset;
-use lance::dataset::cleanup::CleanupPolicy;
+use lance::dataset::cleanup::{CleanupFileKind, CleanupPolicy};
 
 use super::bases::BaseFiles;
 use crate::error::{At, Error, without_credentials};
 use crate::options::StatementOptions;
 use crate::stats;
-use crate::table::stores::{Location, is_missing};
+use crate::table::dependents;
+use crate::table::stores::{Location, is_missing, manifest_version};
 use crate::transaction::Lease;
 
 /// How long a version stays readable after it stopped being the latest, unless told otherwise.
@@ -49,25 +50,51 @@ pub(crate) async fn run(dataset: &Arc<Dataset>, options: StatementOptions) -> Re
     removed
 }
 
+/// What [`run`] would remove now. It writes nothing, not even a lease.
+pub(crate) async fn dry_run(dataset: &Arc<Dataset>, options: StatementOptions) -> Result<Removed> {
+    let policy = policy(dataset, options).await?;
+    let cleanup = dataset.cleanup(policy).with_max_candidate_files(usize::MAX);
+    let found = unless_overtaken(dataset, Box::pin(cleanup.explain()).await)?;
+    let manifests = (found.candidate_files.iter())
+        .filter(|file| file.kind == CleanupFileKind::Manifest)
+        .filter_map(|file| manifest_version(file.path.rsplit('/').next()?));
+    let manifests: HashSet<u64> = manifests.collect();
+    let kept = BaseFiles::outside(dataset, &manifests).await?;
+    let unused = unused_in_bases(dataset, BaseFiles::of(dataset).await?, &kept).await?;
+    let (files, bytes) = unused.measure(dataset).await?;
+    Ok(Removed {
+        versions: found.stats.old_versions,
+        data_files: found.stats.data_files_removed + files,
+        bytes: found.stats.bytes_removed + bytes,
+    })
+}
+
+fn unless_overtaken<T>(dataset: &Dataset, cleaned: lance::Result<T>) -> Result<T> {
+    match cleaned {
+        Err(error) if is_missing(&error) => Err(Error::conflict(
+            dataset.uri(),
+            "another cleanup removed a version first; try again",
+        )),
+        cleaned => cleaned.at(dataset.uri()),
+    }
+}
+
+async fn unused_in_bases(dataset: &Dataset, all: BaseFiles, kept: &BaseFiles) -> Result<BaseFiles> {
+    let (uri, unused) = (dataset.uri(), all.without(kept));
+    // A branch may still use files that no version of the table names.
+    if unused.names().next().is_some() && !dataset.branches().list().await.at(uri)?.is_empty() {
+        return Ok(BaseFiles::default());
+    }
+    Ok(unused)
+}
+
 async fn clean(dataset: &Arc<Dataset>, options: StatementOptions) -> Result<Removed> {
     let uri = dataset.uri();
     let policy = policy(dataset, options).await?;
     let base_files = BaseFiles::of(dataset).await?;
-    let removed = match dataset.cleanup_with_policy(policy).await {
-        Err(error) if is_missing(&error) => {
-            return Err(Error::conflict(
-                uri,
-                "another cleanup removed a version first; try again",
-            ));
-        }
-        removed => removed.at(uri)?,
-    };
+    let removed = unless_overtaken(dataset, dataset.cleanup_with_policy(policy).await)?;
     let kept = BaseFiles::of(dataset).await?;
-    let mut unused = base_files.without(&kept);
-    // A branch may still use files that no version of the table names.
-    if unused.names().next().is_some() && !dataset.branches().list().await.at(uri)?.is_empty() {
-        unused = BaseFiles::default();
-    }
+    let unused = unused_in_bases(dataset, base_files, &kept).await?;
     let (files, bytes) = unused.delete(dataset).await?;
     forget_removed_files(dataset, &kept).await?;
     if removed.failed_deletes > 0 {
@@ -128,12 +155,14 @@ async fn policy(dataset: &Dataset, mut options: StatementOptions) -> Result<Clea
             .take_while(|version| version.timestamp <= time);
         oldest_kept = oldest_kept.min(earlier.last().map_or(0, |version| version.version));
     }
-    Ok(CleanupPolicy {
+    let mut policy = CleanupPolicy {
         before_version: Some(oldest_kept),
         delete_unverified,
         error_if_tagged_old_versions,
         ..CleanupPolicy::default()
-    })
+    };
+    dependents::spare(dataset, &mut policy).await?;
+    Ok(policy)
 }
 
 /// Keeps the statistics of the files that are still stored, staged ones included.

@@ -58,7 +58,11 @@ pub(crate) async fn create_tag(dataset: &Dataset, name: &str, if_not_exists: boo
 }
 
 /// Fails unless a tag that has just been put came in time to keep the version of `dataset`.
-async fn check_still_stored(dataset: &Dataset) -> Result<()> {
+pub(super) async fn check_still_stored(dataset: &Dataset) -> Result<()> {
+    // DROP BRANCH may have looked for tags already, and they outlast its folder.
+    if dataset.manifest.branch.is_some() {
+        Lease::check_absent(&Location::of(dataset).await?, Activity::Drop).await?;
+    }
     // A VACUUM that is under way may have listed the tags already. It keeps the latest version.
     if latest_of_same_table(dataset).await?.version_id() != dataset.version_id() {
         Lease::check_absent(&Location::of(dataset).await?, Activity::Vacuum).await?;

@@ -21,6 +21,8 @@ extensions_options! {
         pub use_statistics: bool, default = true
         /// Use the dataset's scalar indexes to skip data.
         pub use_scalar_indexes: bool, default = true
+        /// Let `ORDER BY` a distance with a `LIMIT` use a vector index, which may miss rows.
+        pub approximate_search: bool, default = false
         /// Verify what is read from data files against their checksums, where they have any.
         pub verify_checksums: bool, default = false
         /// Show string columns as `Utf8View`. It is fixed when a table is registered.

@@ -14,12 +14,13 @@ use lance_io::object_store::StorageOptionsAccessor;
 use lance_table::format::BasePath;
 use serde::{Deserialize, Serialize};
 
+use super::properties::{CUSTOM_PREFIX, check_custom};
 use super::session::LanceOptions;
 
 /// Stored options are in the dataset's config under this prefix.
-const STORED_PREFIX: &str = "datafusion-lance.";
+pub(super) const STORED_PREFIX: &str = "datafusion-lance.";
 /// The options that outlast the statement which creates a table.
-const STORED: [&str; 9] = [
+pub(super) const STORED: [&str; 9] = [
     "max_rows_per_file",
     "max_rows_per_group",
     "max_bytes_per_file",
@@ -73,7 +74,7 @@ impl TableOptions {
             let key = key.strip_prefix("format.").unwrap_or(key);
             let key = key.strip_prefix("lance.").unwrap_or(key);
             let flat = key.to_ascii_lowercase().replace('.', "_");
-            if key.starts_with(PROPERTY_PREFIX) {
+            if key.starts_with(PROPERTY_PREFIX) || key.starts_with(CUSTOM_PREFIX) {
                 parsed.write.insert(key.to_owned(), value.clone());
             } else if let Some(key) = storage_key(key, &flat) {
                 parsed.storage.insert(key, value.clone());
@@ -200,6 +201,12 @@ impl Settings {
             .extend(ours.map(|key| (key.clone(), String::new())));
     }
 
+    /// Makes the table with this `config` write new files to its own folder.
+    pub(crate) fn remove_target_bases(config: &mut HashMap<String, String>) {
+        let prefix = format!("{STORED_PREFIX}target_base");
+        config.retain(|key, _| !key.starts_with(&prefix));
+    }
+
     pub(crate) fn apply_options(&mut self, options: &TableOptions) -> Result<()> {
         if options
             .write
@@ -218,11 +225,7 @@ impl Settings {
                     cleanup.get_or_insert_with(defaults).interval = positive(key, value)?;
                 }
                 "auto_cleanup_older_than" => {
-                    let age =
-                        parsed::<humantime::Duration>(key, value, "a duration such as '14d'")?;
-                    let age = chrono::TimeDelta::from_std(Duration::from(age));
-                    cleanup.get_or_insert_with(defaults).older_than =
-                        age.map_err(|_| plan_datafusion_err!("option '{key}' is too large"))?;
+                    cleanup.get_or_insert_with(defaults).older_than = age(key, value)?;
                 }
                 _ => self.set(key, value)?,
             }
@@ -344,6 +347,10 @@ impl Settings {
                     self.add_base(BasePath::new(0, path, Some(name), false));
                 }
             }
+            _ if let Some(key) = key.strip_prefix(CUSTOM_PREFIX) => {
+                check_custom(key, value)?;
+                self.config.insert(key.to_owned(), value.to_owned());
+            }
             // What is left is a transaction property, or a part of the layout.
             _ => {
                 if let Some(key) = key.strip_prefix(PROPERTY_PREFIX) {
@@ -383,6 +390,14 @@ impl Settings {
         ]);
         Ok(())
     }
+}
+
+/// Lance subtracts it from the time of a commit, and panics if that is out of range.
+pub(super) fn age(key: &str, value: &str) -> Result<chrono::TimeDelta> {
+    let age = parsed::<humantime::Duration>(key, value, "a duration such as '14d'")?;
+    let age = chrono::TimeDelta::from_std(Duration::from(age)).ok();
+    age.filter(|age| chrono::Utc::now().checked_sub_signed(*age).is_some())
+        .ok_or_else(|| plan_datafusion_err!("option '{key}' is too large"))
 }
 
 pub(crate) fn positive(key: &str, value: &str) -> Result<usize> {

@@ -5,8 +5,9 @@
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use arrow::compute::SortOptions;
-use arrow::datatypes::Schema;
+use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::common::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::Column;
@@ -77,6 +78,7 @@ impl InputOrder {
         context: &Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
         let rows = input.execute(partition, Arc::clone(context))?;
+        let rows = named_as(&input.schema(), rows);
         if self.0.is_empty() {
             return Ok(rows);
         }
@@ -87,6 +89,24 @@ impl InputOrder {
             rows.map(move |batch| Ok(batch?.project(&columns)?)),
         ))
     }
+}
+
+/// A UNION of DataFusion 54 passes on the column names of a VALUES, and a write goes by names.
+fn named_as(planned: &SchemaRef, rows: SendableRecordBatchStream) -> SendableRecordBatchStream {
+    let given = rows.schema();
+    let mut pairs = given.fields().iter().zip(planned.fields());
+    if pairs.all(|(given, planned)| given.name() == planned.name()) {
+        return rows;
+    }
+    let pairs = given.fields().iter().zip(planned.fields());
+    let fields = pairs.map(|(given, planned)| Field::clone(given).with_name(planned.name()));
+    let schema = Arc::new(Schema::new(Vec::from_iter(fields)));
+    let renamed = Arc::clone(&schema);
+    let rows = rows.map(move |batch| {
+        let columns = batch?.columns().to_vec();
+        Ok(RecordBatch::try_new(Arc::clone(&renamed), columns)?)
+    });
+    cooperative(schema, rows)
 }
 
 /// The sort that `plan` ends in, as expressions over a plan that has `plan`'s columns first.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
+use arrow::datatypes::{FieldRef, Schema};
 use datafusion::catalog::Session;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Result, plan_err};
@@ -32,6 +32,7 @@ pub(crate) async fn plan_insert(
     session: &dyn Session,
     table: &Table,
     options: &LanceOptions,
+    new_columns: &[FieldRef],
     input: Plan,
     overwrite: bool,
 ) -> Result<Plan> {
@@ -52,8 +53,9 @@ pub(crate) async fn plan_insert(
         session: options,
         params: None,
     });
+    let target = target.await?.with_new_columns(new_columns).await?;
     let pool = session.runtime_env().memory_pool.as_ref();
-    Ok(Arc::new(plan_nodes(target.await?, input, pool)?))
+    Ok(Arc::new(plan_nodes(target, input, pool)?))
 }
 
 /// CREATE TABLE and COPY. The columns of `input` are those of the definition, by position.

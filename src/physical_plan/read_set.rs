@@ -172,9 +172,14 @@ impl<'a> ReadSet<'a> {
         options.use_scalar_indexes = false;
         options.string_views = self.source.table().has_string_views();
         let ids = Vec::from_iter(fragments.iter().map(|fragment| fragment.id));
+        let conditions = self.selection.filters.iter().chain(&self.selection.keys);
+        let used = conditions.flat_map(Expr::column_refs);
+        let mut system: Vec<_> = used.map(|column| column.name()).collect();
+        system.retain(|name| self.source.table().schema().index_of(name).is_err());
         let source = self
             .source
             .pinned_to(latest)
+            .with_system_columns(&system)?
             .with_options(options)
             .with_fragments(ids);
 

@@ -4,13 +4,12 @@
 //! stored rows that they replace are looked up only at commit, in the very version that the commit
 //! follows, so concurrent upserts all succeed and leave one row for each key.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::{cast, filter_record_batch};
-use arrow::datatypes::{DataType, UInt64Type};
+use arrow::datatypes::{DataType, FieldRef, UInt64Type};
 use datafusion::catalog::Session;
 use datafusion::common::{
     Column, DataFusionError, Result, internal_err, plan_datafusion_err, plan_err,
@@ -23,7 +22,6 @@ use futures::{StreamExt, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
 use lance_core::ROW_ADDR;
-use lance_table::format::Fragment;
 use parking_lot::Mutex;
 use roaring::RoaringTreemap;
 
@@ -31,13 +29,12 @@ use super::change_exec::{Action, LanceChangeExec, state_of};
 use super::input_order::InputOrder;
 use super::insert::check_bounded;
 use super::replace_keys::ReplaceKeys;
+use super::replaced_rows::ReplacedRows;
 use crate::error::without_credentials;
 use crate::format::batch_bytes;
 use crate::scan::ScanSource;
 use crate::table::primary_key;
-use crate::transaction::{
-    Change, Dependency, RowChange, StagedFiles, Target, WriteTransaction, fragments_by_id,
-};
+use crate::transaction::{Change, Dependency, RowChange, StagedFiles, Target, WriteTransaction};
 use crate::writer::{
     Converter, FragmentWriter, RowIds, SpillBuffer, WriteMetrics, buffer_size, converted,
     cooperative, run_all,
@@ -46,6 +43,7 @@ use crate::writer::{
 pub(crate) async fn plan_replace(
     session: &dyn Session,
     source: &ScanSource,
+    new_columns: &[FieldRef],
     input: Arc<dyn ExecutionPlan>,
 ) -> Result<Arc<dyn ExecutionPlan>> {
     let (table, state) = (source.table(), state_of(session)?);
@@ -63,6 +61,7 @@ pub(crate) async fn plan_replace(
         return plan_err!("REPLACE INTO needs a table with a PRIMARY KEY, and {uri} has none");
     }
     let target = Target::for_change(dataset, &source.options(session), reads_target).await?;
+    let target = target.with_new_columns(new_columns).await?;
     Converter::for_target(&target, &input.schema())?;
     let key = names.iter().map(|name| {
         let nested =
@@ -144,7 +143,7 @@ impl Action for Replace {
             });
             let buffered = run_all(buffers).await?;
             let count = buffered.iter().map(|buffered| buffered.rows as u64).sum();
-            if count == 0 {
+            if count == 0 && self.target.spec.new_columns == 0 {
                 return Ok(0);
             }
             let winners = keys
@@ -161,9 +160,9 @@ impl Action for Replace {
                 Ok(Upsert {
                     replace: self,
                     keys,
+                    count,
                     change: RowChange::new(writer.run(rows, RowIds::New).await?, None),
-                    searched: HashMap::new(),
-                    replaced: RoaringTreemap::new(),
+                    replaced: ReplacedRows::default(),
                 })
             };
             let staged: Result<Upsert<'_>> = staged.await;
@@ -284,34 +283,8 @@ struct Upsert<'a> {
     replace: &'a Replace,
     keys: Arc<Mutex<ReplaceKeys>>,
     change: RowChange,
-    /// The fragments as they were when they were last searched for the keys.
-    searched: HashMap<u64, Fragment>,
-    /// The rows that were found in them.
-    replaced: RoaringTreemap,
-}
-
-impl Upsert<'_> {
-    /// Brings `replaced` up to date, reading only the fragments that are new or have changed.
-    async fn search(&mut self, latest: &Arc<Dataset>) -> Result<()> {
-        let fragments = fragments_by_id(latest);
-        self.searched
-            .retain(|id, searched| fragments.get(id) == Some(&&*searched));
-        let kept = self.replaced.bitmaps();
-        let kept = kept.filter(|(id, _)| self.searched.contains_key(&u64::from(*id)));
-        self.replaced = RoaringTreemap::from_bitmaps(kept.map(|(id, rows)| (id, rows.clone())));
-
-        let unseen = fragments
-            .keys()
-            .filter(|id| !self.searched.contains_key(id));
-        let unseen: Vec<u64> = unseen.copied().collect();
-        if !unseen.is_empty() {
-            self.replaced |= self.replace.stored_rows(latest, unseen, &self.keys).await?;
-        }
-        for (id, fragment) in fragments {
-            self.searched.entry(id).or_insert_with(|| fragment.clone());
-        }
-        Ok(())
-    }
+    count: u64,
+    replaced: ReplacedRows,
 }
 
 impl Change for Upsert<'_> {
@@ -327,9 +300,14 @@ impl Change for Upsert<'_> {
         Box::pin(async move {
             let target = &self.replace.target;
             target.check_columns(latest)?;
-            self.search(latest).await?;
+            let unsearched = self.replaced.unsearched(latest);
+            // Without rows of its own, it only adds columns.
+            if self.count > 0 && !unsearched.is_empty() {
+                let found = self.replace.stored_rows(latest, unsearched, &self.keys);
+                self.replaced.add(latest, found.await?);
+            }
             self.change
-                .operation(target, &self.replaced, latest, staged)
+                .operation(target, self.replaced.addresses(), latest, staged)
                 .await
         })
     }

@@ -2,13 +2,14 @@
 //!
 //! Each input row has the address of a stored row, or NULL. If the statement adds rows, it also has
 //! the table's columns, and its stable row id where there are any. A MERGE adds the columns named
-//! below, whose dot keeps them apart from stored ones.
+//! below, whose dot keeps them apart from stored ones. If the rows omit the columns that an update
+//! keeps, [`ColumnUpdates`] stages the updated ones.
 
 use std::sync::Arc;
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef, UInt64Type};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef, UInt64Type};
 use datafusion::common::{DataFusionError, Result, exec_err, internal_datafusion_err};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
@@ -21,12 +22,15 @@ use lance_table::format::Fragment;
 use parking_lot::Mutex;
 use roaring::RoaringTreemap;
 
+use super::column_updates::{ColumnUpdates, Staging};
 use super::read_set::{ReadSet, RowsRead, Selection, hash_keys};
 use crate::options::IsolationLevel;
 use crate::scan::ScanSource;
-use crate::transaction::{Change, Dependency, RowChange, StagedFiles, Target, WriteTransaction};
+use crate::transaction::{
+    Change, ColumnRewrite, Dependency, RowChange, StagedFiles, Target, WriteTransaction,
+};
 use crate::writer::{
-    Converter, FragmentWriter, KeptBlobs, RowIds, WriteMetrics, cooperative, run_all,
+    AddressedRows, Converter, FragmentWriter, KeptBlobs, RowIds, WriteMetrics, cooperative, run_all,
 };
 
 /// True for the rows that a clause applies to. The others were only read.
@@ -39,10 +43,14 @@ pub(crate) const KEY_PREFIX: &str = "change.key_";
 /// What a statement can do to rows.
 #[derive(Debug, Clone)]
 pub(crate) struct Effects {
+    /// The columns that it adds to the table.
+    pub(crate) new_columns: Vec<FieldRef>,
     pub(crate) name: &'static str,
     pub(crate) inserts: bool,
     /// The columns that it assigns, if it updates.
     pub(crate) updates: Option<Vec<String>>,
+    /// An updated row comes with just those columns.
+    pub(crate) omits_kept: bool,
 }
 
 /// One run of a statement, planned on the version `read`.
@@ -66,15 +74,25 @@ impl RowChanges {
         effects: &Effects,
         selection: Selection,
     ) -> Result<Self> {
-        let keeps_ids = read.manifest.uses_stable_row_ids() && effects.updates.is_some();
+        let whole_rows = effects.updates.as_deref().filter(|_| !effects.omits_kept);
+        let keeps_ids = read.manifest.uses_stable_row_ids() && whole_rows.is_some();
         if effects.updates.is_some() {
-            // An updated row is written whole, so what the query does not carry would be lost.
+            // If an updated row is written whole, what the query does not carry would be lost.
+            let known = whole_rows.map_or(&**source.table().schema(), |_| input);
             let columns = read.schema().fields.iter().map(|field| field.name.as_str());
             let mut needed = columns.chain(keeps_ids.then_some(ROW_ID));
-            if let Some(name) = needed.find(|name| input.index_of(name).is_err()) {
+            if let Some(name) = needed.find(|name| known.index_of(name).is_err()) {
                 let change = format!("it has gained column \"{name}\"");
                 return Err(source.table().columns_changed(&change));
             }
+        }
+        let is_stored =
+            |new: &&FieldRef| read.schema().fields.iter().any(|f| f.name == *new.name());
+        if let (Some(_), Some(new)) = (&effects.updates, effects.new_columns.iter().find(is_stored))
+        {
+            // The query takes its stored values to be NULL.
+            let change = format!("it has gained column \"{}\"", new.name());
+            return Err(source.table().columns_changed(&change));
         }
         let row_ids = match (keeps_ids, effects.inserts) {
             (false, _) => RowIds::New,
@@ -82,10 +100,16 @@ impl RowChanges {
             (true, true) => RowIds::Mixed,
         };
         let target = Target::for_change(Arc::clone(&read), &source.options(state), true).await?;
-        let (assigned, adds_row) = (effects.updates.as_deref(), input.index_of(ADDS_ROW).ok());
+        let target = target.with_new_columns(&effects.new_columns).await?;
+        let (assigned, adds_row) = (whole_rows, input.index_of(ADDS_ROW).ok());
         let blobs = KeptBlobs::new(&read, source.table().opened(), input, assigned, adds_row)?;
+        let mut splitter = Splitter::new(&target, blobs.schema(), effects, row_ids)?;
+        if let Some(assigned) = effects.updates.as_deref().filter(|_| effects.omits_kept) {
+            let updates = ColumnUpdates::plan(source, &read, &target, input, assigned)?;
+            splitter.updates = Some(updates);
+        }
         Ok(Self {
-            splitter: Arc::new(Splitter::new(&target, blobs.schema(), effects, row_ids)?),
+            splitter: Arc::new(splitter),
             blobs,
             state: state.clone(),
             target,
@@ -119,12 +143,13 @@ impl RowChanges {
             mut read,
         } = changes;
         read.addresses |= &deleted;
-        if added.is_ok() && count == 0 {
+        if added.is_ok() && count == 0 && self.target.spec.new_columns == 0 {
             return Ok(0);
         }
-        let staged = added.map(|added| StagedChanges {
+        let staged = added.map(|(added, rewrite)| StagedChanges {
             statement: self,
-            deleted,
+            deleted: deleted - rewrite.addresses(),
+            rewrite,
             change: RowChange::new(added, self.changed_columns.clone()),
             read_set: ReadSet::new(
                 &self.source,
@@ -146,22 +171,38 @@ impl RowChanges {
         staged: &StagedFiles,
         context: Arc<TaskContext>,
         metrics: WriteMetrics,
-    ) -> Result<Vec<Fragment>> {
+    ) -> Result<(Vec<Fragment>, ColumnRewrite)> {
+        let updates = self.splitter.updates.as_ref();
+        let buffer = updates.map(|it| it.buffer(&context)).transpose()?;
         let added = inputs.into_iter().map(|input| {
             let (splitter, seen) = (Arc::clone(&self.splitter), Arc::clone(seen));
+            let buffer = buffer.clone();
             let batches = self.blobs.fill(input).map(move |batch| {
-                let added = splitter.split(&batch?, &seen)?;
+                let added = splitter.split(&batch?, &seen, buffer.as_deref())?;
                 Ok::<_, DataFusionError>(futures::stream::iter(added.into_iter().map(Ok)))
             });
             cooperative(Arc::clone(&self.splitter.schema), batches.try_flatten())
         });
         let added: Vec<_> = added.collect();
-        if self.splitter.converter.is_none() {
+        let added = if self.splitter.converter.is_none() {
             run_all(added.into_iter().map(TryStreamExt::try_collect::<Vec<_>>)).await?;
-            return Ok(vec![]);
-        }
-        let writer = FragmentWriter::new(&self.target, staged, context, metrics).await?;
-        writer.run(added, self.splitter.row_ids).await
+            vec![]
+        } else {
+            let (context, metrics) = (Arc::clone(&context), metrics.clone());
+            let writer = FragmentWriter::new(&self.target, staged, context, metrics).await?;
+            writer.run(added, self.splitter.row_ids).await?
+        };
+        let (Some(updates), Some(buffer)) = (updates, buffer) else {
+            return Ok((added, ColumnRewrite::default()));
+        };
+        let staging = Staging {
+            state: &self.state,
+            files: staged,
+            context,
+            metrics,
+        };
+        let (rewrite, moved) = Box::pin(updates.stage(&buffer, &staging)).await?;
+        Ok(([moved, added].concat(), rewrite))
     }
 }
 
@@ -181,6 +222,8 @@ struct Changes {
 
 /// Takes the rows of a change apart, into addresses to delete and rows to stage.
 struct Splitter {
+    statement: &'static str,
+    updates: Option<ColumnUpdates>,
     address: usize,
     applies: Option<usize>,
     adds_row: Option<usize>,
@@ -200,13 +243,15 @@ impl Splitter {
             (0..input.fields().len()).filter(|at| ![applies, adds_row].contains(&Some(*at)));
         let (keys, values): (Vec<_>, Vec<_>) =
             columns.partition(|at| input.field(*at).name().starts_with(KEY_PREFIX));
-        let adds = effects.inserts || effects.updates.is_some();
+        let adds = effects.inserts || effects.updates.is_some() && !effects.omits_kept;
         let row_id = (row_ids != RowIds::New)
             .then(|| input.index_of(ROW_ID))
             .transpose()?;
         let mut fields = target.schema().fields().to_vec();
         fields.extend(row_id.map(|_| Arc::new(Field::new(ROW_ID, DataType::UInt64, true))));
         Ok(Self {
+            statement: effects.name,
+            updates: None,
             address: input.index_of(ROW_ADDR)?,
             applies,
             adds_row,
@@ -224,14 +269,22 @@ impl Splitter {
         })
     }
 
-    fn split(&self, batch: &RecordBatch, seen: &Mutex<Seen>) -> Result<Vec<RecordBatch>> {
+    fn split(
+        &self,
+        batch: &RecordBatch,
+        seen: &Mutex<Seen>,
+        buffer: Option<&AddressedRows>,
+    ) -> Result<Vec<RecordBatch>> {
         self.record(batch, seen)?;
-        let Some(converter) = &self.converter else {
-            return Ok(vec![]);
-        };
-        let batch = match self.adds_row {
+        let mut batch = match self.adds_row {
             Some(column) => filter_record_batch(batch, flags(batch, column)?)?,
             None => batch.clone(),
+        };
+        if let (Some(updates), Some(buffer)) = (&self.updates, buffer) {
+            batch = updates.hold(&batch, buffer)?;
+        }
+        let Some(converter) = &self.converter else {
+            return Ok(vec![]);
         };
         let mut start = 0;
         let converted = converter
@@ -278,7 +331,8 @@ impl Splitter {
                 changes.read.addresses.insert(address);
             } else if !changes.deleted.insert(address) {
                 return exec_err!(
-                    "MERGE matched one row of the table with more than one row of the source"
+                    "{} matched one row of the table with more than one row of the source",
+                    self.statement
                 );
             }
         }
@@ -301,6 +355,7 @@ struct StagedChanges<'a> {
     statement: &'a RowChanges,
     deleted: RoaringTreemap,
     change: RowChange,
+    rewrite: ColumnRewrite,
     read_set: ReadSet<'a>,
 }
 
@@ -321,9 +376,8 @@ impl Change for StagedChanges<'_> {
         Box::pin(async move {
             self.read_set.check(latest).await?;
             let target = &self.statement.target;
-            self.change
-                .operation(target, &self.deleted, latest, staged)
-                .await
+            let rest = self.change.operation(target, &self.deleted, latest, staged);
+            self.rewrite.join(rest.await?, latest).await
         })
     }
 }

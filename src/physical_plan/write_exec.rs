@@ -97,9 +97,7 @@ impl LanceWriteExec {
     /// What EXPLAIN shows, each as `name=value`.
     fn details(&self) -> Vec<String> {
         let name = |column: usize| self.stored.field(column).name();
-        let columns = self.layout.partitions.iter().map(|at| name(*at).clone());
-        let bucket = (self.layout.bucket).map(|(at, n)| format!("bucket({n}, {})", name(at)));
-        let terms = Vec::from_iter(columns.chain(bucket));
+        let terms = Vec::from_iter(self.layout.terms().map(|(at, by)| by.term(name(at))));
         let mut details = vec![format!("table={}", self.state.spec().uri)];
         if !terms.is_empty() {
             details.push(format!("partitioned_by=[{}]", terms.join(", ")));

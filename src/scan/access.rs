@@ -51,6 +51,16 @@ impl FragmentRanges {
         self.ranges = joined(kept.map(|row| row..row + 1));
     }
 
+    /// Cuts off the rows of the first `count` zones that have any.
+    pub(super) fn take_zones(&mut self, count: usize) -> Self {
+        let mut last = None;
+        let zones = self.ranges.iter().flat_map(zones_of);
+        let mut zones = zones.filter(|zone| last.replace(*zone) != Some(*zone));
+        let end = zones.nth(count).map_or(u32::MAX, |zone| zone * ZONE_ROWS);
+        let rows = self.within(0..end).map(|rows| rows.len() as u64).sum();
+        self.take_front(rows)
+    }
+
     /// Cuts off the first `rows` rows, or all if there are fewer.
     fn take_front(&mut self, mut rows: u64) -> Self {
         let whole = self.ranges.iter().take_while(|range| {

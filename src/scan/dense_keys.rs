@@ -13,6 +13,8 @@ use arrow::compute::{cast, max, min};
 use arrow::datatypes::{DataType, Int32Type, Int64Type};
 use datafusion::error::Result;
 
+use super::runs::once_per_run;
+
 const MAX_ENTRIES: u64 = 1 << 22;
 const ENTRIES_AT_ONCE: usize = 8192;
 /// The entry after the last, which stands for every value outside the range.
@@ -51,7 +53,7 @@ impl DenseKeyFilterCache {
         if let Some(range) = self.range_worth_caching(&values)? {
             self.fill(range, values.data_type(), &evaluate)?;
         }
-        evaluate(values)
+        once_per_run(values, evaluate)
     }
 
     fn look_up(&self, values: &ArrayRef) -> Option<BooleanBuffer> {

@@ -34,6 +34,7 @@ use super::metrics::{AllMetrics, ScanMetrics};
 use super::null_aware_join::NullAwareJoinGuard;
 use super::ordering::Key;
 use super::plan::ScanPlan;
+use super::stealing::WorkPool;
 use super::stream::ScanPartition;
 use super::{explain, ordering, projection, statistics};
 
@@ -42,6 +43,8 @@ pub(crate) struct LanceScanExec {
     plan: Arc<ScanPlan>,
     /// One for each partition: consecutive runs of storage order.
     shares: Vec<Arc<AccessPlan>>,
+    /// Set if the partitions may read each other's shares.
+    work_pool: Option<Arc<WorkPool>>,
     /// It must stay one partition, because a LIMIT or OFFSET relies on storage order.
     keeps_storage_order: bool,
     /// It stays one partition, so that a repartition for a merge join keeps its order.
@@ -104,6 +107,7 @@ impl LanceScanExec {
             null_aware_guard: Arc::new(NullAwareJoinGuard::new(shares.len())),
             plan: Arc::new(plan),
             shares: shares.into_iter().map(Arc::new).collect(),
+            work_pool: None,
             keeps_storage_order: false,
             feeds_merge_join: false,
             sorted_by: None,
@@ -181,7 +185,18 @@ impl LanceScanExec {
         scan
     }
 
+    /// The scan with partitions that take each other's rows, unless it has to keep an order.
+    pub(super) fn with_work_stealing(&self) -> Option<Self> {
+        let is_free =
+            self.order.is_empty() && self.sorted_by.is_none() && self.plan.spec.limit.is_none();
+        (is_free && self.shares.len() > 1).then(|| Self {
+            work_pool: Some(Arc::default()),
+            ..self.clone()
+        })
+    }
+
     fn split(mut self, partitions: usize) -> Self {
+        self.work_pool = None;
         self.shares = self
             .plan
             .access
@@ -272,6 +287,7 @@ impl ExecutionPlan for LanceScanExec {
         let metrics = AllMetrics::default();
         Ok(Arc::new(Self {
             dynamic: Vec::new(),
+            work_pool: self.work_pool.as_ref().map(|_| Arc::default()),
             metrics,
             ..Arc::unwrap_or_clone(self)
         }))
@@ -416,9 +432,12 @@ impl ExecutionPlan for LanceScanExec {
             return internal_err!("the scan has no partition {partition}");
         };
         let has = |origin: Origin| self.dynamic.iter().any(|filter| filter.origin == origin);
+        let pool = self.work_pool.as_ref().filter(|_| self.order.is_empty());
+        let worker = pool.and_then(|pool| pool.join(partition, share, &task));
         let scan = ScanPartition {
             plan: Arc::clone(&self.plan),
             share: Arc::clone(share),
+            worker: worker.map(Arc::new),
             partitions: self.shares.len(),
             dynamic: self.dynamic.clone(),
             best_first: self.sorted_by.filter(|_| has(Origin::TopK)),

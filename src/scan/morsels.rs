@@ -31,6 +31,9 @@ pub(super) struct Morsel {
     pub(super) conjuncts: Vec<MeasuredConjunct>,
 }
 
+/// The rows to read. One fragment may come in several parts.
+pub(super) type Fragments = Box<dyn Iterator<Item = FragmentRanges> + Send>;
+
 pub(super) struct Morsels {
     plan: Arc<ScanPlan>,
     context: Arc<ReadContext>,
@@ -38,7 +41,7 @@ pub(super) struct Morsels {
     filter: RowFilter,
     zones_per_morsel: usize,
     best_first: Option<(usize, SortOptions)>,
-    fragments: std::vec::IntoIter<FragmentRanges>,
+    fragments: Fragments,
     current: Option<FragmentCursor>,
 }
 
@@ -57,16 +60,10 @@ impl Morsels {
         context: Arc<ReadContext>,
         metrics: ScanMetrics,
         filter: RowFilter,
-        share: &AccessPlan,
+        fragments: Fragments,
         zones_per_morsel: usize,
         best_first: Option<(usize, SortOptions)>,
     ) -> Self {
-        let mut fragments = share.0.clone();
-        if let Some((column, options)) = best_first {
-            sort_best_first(&mut fragments, options, |fragment| {
-                plan.stats(column, fragment.position)?.whole().cloned()
-            });
-        }
         Self {
             plan,
             context,
@@ -74,7 +71,7 @@ impl Morsels {
             filter,
             zones_per_morsel,
             best_first,
-            fragments: fragments.into_iter(),
+            fragments,
             current: None,
         }
     }
@@ -106,9 +103,10 @@ impl Morsels {
                 Zone::union(window.iter().map(|zone| stats.zone(*zone)))
             });
         }
+        let open = self.current.as_ref().and_then(|last| last.open.clone());
         FragmentCursor {
             ranges,
-            open: None,
+            open: open.filter(|open| open.position == position),
             windows: windows.into(),
         }
     }
@@ -201,6 +199,21 @@ impl Iterator for Morsels {
     fn next(&mut self) -> Option<Self::Item> {
         self.try_next().transpose()
     }
+}
+
+/// The fragments of `share`, in the order that [`Morsels::new`] describes.
+pub(super) fn in_reading_order(
+    plan: &ScanPlan,
+    share: &AccessPlan,
+    best_first: Option<(usize, SortOptions)>,
+) -> Fragments {
+    let mut fragments = share.0.clone();
+    if let Some((column, options)) = best_first {
+        sort_best_first(&mut fragments, options, |fragment| {
+            plan.stats(column, fragment.position)?.whole().cloned()
+        });
+    }
+    Box::new(fragments.into_iter())
 }
 
 /// Parts without statistics go last.

@@ -34,6 +34,7 @@ impl NullAwareJoinGuard {
         self.0.lock()[partition] = false;
         let unfiltered = ScanPartition {
             share: Arc::clone(&scan.plan.access),
+            worker: None,
             dynamic: Vec::new(),
             limit: Some(1),
             ..scan.clone()

@@ -11,8 +11,8 @@ use lance_table::format::Fragment;
 use roaring::RoaringBitmap;
 
 use super::access::{AccessPlan, FragmentRanges};
-use super::index;
-use super::spec::ScanSpec;
+use super::spec::{BLOB_SIZE, ScanSpec};
+use super::{index, row_ids};
 use crate::format::checksum::Verifier;
 use crate::format::decode::{MetadataCache, ReadColumn};
 use crate::stats::{
@@ -46,6 +46,8 @@ pub(crate) struct ScanPlan {
     pub(crate) sample: Option<super::SampleSize>,
     /// The names of the indexes that narrowed `access`.
     pub(super) indexes: Vec<String>,
+    /// Listed only if the options allow an approximate search.
+    pub(crate) vector_indexes: Vec<crate::table::VectorIndex>,
     pub(super) sizes: Arc<[FragmentSize]>,
     pub(super) caches: Arc<ScanCaches>,
     /// Set if the scan verifies checksums.
@@ -70,6 +72,7 @@ impl ScanPlan {
             fragment_ids.is_none_or(|ids| ids.contains(plan.fragment(position).id as u32))
         });
         if !plan.spec.filters.is_empty() {
+            row_ids::narrow(&plan, filters, &mut access).await?;
             plan.all_rows_match = plan.prune(&mut access);
         }
         if !plan.all_rows_match && plan.spec.options.use_scalar_indexes {
@@ -77,6 +80,9 @@ impl ScanPlan {
         }
         if let Some(limit) = plan.spec.limit.filter(|_| plan.all_rows_match) {
             access.keep_first(limit, &plan.sizes);
+        }
+        if plan.spec.options.approximate_search {
+            plan.vector_indexes = Box::pin(crate::table::VectorIndex::all(&plan.dataset)).await?;
         }
         plan.access = Arc::new(access);
         Ok(plan)
@@ -120,6 +126,7 @@ impl ScanPlan {
             access: Arc::default(),
             sample: None,
             indexes: Vec::new(),
+            vector_indexes: Vec::new(),
             sizes: sizes.into(),
             caches,
             verifier,
@@ -236,6 +243,12 @@ impl ScanPlan {
 fn resolve(dataset: &Dataset, spec: &ScanSpec) -> Result<Arc<[ReadColumn]>> {
     let columns = spec.columns.iter().map(|column| {
         let field = Arc::clone(&column.field);
+        if let [blob, part] = column.path.as_slice()
+            && part == BLOB_SIZE
+            && let Some(blob) = StoredColumn::find(dataset.schema(), std::slice::from_ref(blob))
+        {
+            return Ok(ReadColumn::BlobSize(blob.into(), field));
+        }
         match StoredColumn::find(dataset.schema(), &column.path) {
             Some(stored) => Ok(ReadColumn::Stored(stored.into(), field)),
             None => match SystemColumn::named(&column.path.join(".")) {

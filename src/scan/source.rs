@@ -1,6 +1,7 @@
 //! A table as queries read it. The public provider wraps it and adds the writes, and the layers in
 //! between run their own queries on it.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use datafusion::logical_expr::{Expr, LogicalPlanBuilder, TableProviderFilterPush
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use datafusion::physical_plan::ExecutionPlan;
 use lance::Dataset;
+use lance::dataset::refs::MAIN_BRANCH;
 use parking_lot::Mutex;
 use roaring::RoaringBitmap;
 
@@ -24,10 +26,10 @@ use super::exec::LanceScanExec;
 use super::plan::{ScanCaches, ScanPlan};
 use super::spec::{ScanSpec, can_push_down};
 use super::tasks::ScanTasks;
-use crate::error::without_credentials;
+use crate::error::{At, without_credentials};
 use crate::forward::forward_async;
 use crate::options::LanceOptions;
-use crate::table::{SystemColumn, Table, TableIdentity, TableVersion};
+use crate::table::{SystemColumn, Table, TableIdentity, TableVersion, stores};
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -40,6 +42,8 @@ pub(crate) struct ScanSource {
     options: Option<LanceOptions>,
     fragments: Option<Arc<RoaringBitmap>>,
     caches: Arc<Mutex<(TableIdentity, Arc<ScanCaches>)>>,
+    /// Kept open for their caches, and so that a query sees one version of each.
+    branches: Arc<Mutex<HashMap<String, Self>>>,
 }
 
 impl ScanSource {
@@ -52,12 +56,43 @@ impl ScanSource {
             system_columns: Vec::new(),
             options: None,
             fragments: None,
+            branches: Arc::default(),
         }
     }
 
     pub(crate) async fn at_version(self, version: TableVersion) -> Result<Self> {
         let table = self.table.at_version(version).await?;
         Ok(self.with_table(table))
+    }
+
+    /// The branch `name` of this table, with the columns that it has now.
+    pub(crate) async fn branch(&self, name: &str) -> Result<Self> {
+        let known = self.branches.lock().get(name).cloned();
+        if let Err(error) = self.table.check_branch(name).await {
+            self.branches.lock().remove(name);
+            return Err(error);
+        }
+        let dataset = self.table.opened();
+        let branch = match known {
+            _ if name == dataset.manifest.branch.as_deref().unwrap_or(MAIN_BRANCH) => {
+                return Ok(self.clone());
+            }
+            Some(branch) => branch,
+            None => {
+                // It shares the table's session, which may have seen an earlier branch of this name.
+                stores::clear_cache(dataset).await;
+                let found = Box::pin(dataset.checkout_branch(name)).await;
+                let found = Self::new(Arc::new(found.at(dataset.uri())?)).in_folder();
+                let mut branches = self.branches.lock();
+                branches.entry(name.to_owned()).or_insert(found).clone()
+            }
+        };
+        if let Some(reason) = self.table.read_only_reason() {
+            branch.table.forbid_writes(reason);
+        }
+        let options = self.options.clone();
+        let branch = Self { options, ..branch }.at_version(TableVersion::Latest);
+        Ok((branch.await?).with_string_views(self.table.has_string_views()))
     }
 
     /// The same source at `dataset`, a version of its table that the caller has open.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::catalog::Session;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{DFSchema, plan_err};
@@ -11,10 +11,15 @@ use datafusion::functions::core::getfield::GetFieldFunc;
 use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::expressions::{Column, Literal};
 use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr, split_conjunction};
+use lance_arrow::FieldExt;
 
+use crate::functions::OctetLength;
 use crate::options::LanceOptions;
 
-/// A top-level column, or a field reached from one through structs.
+/// After the name of a blob column, the path of its size. Lance allows no backtick in a name.
+pub(super) const BLOB_SIZE: &str = "`octet_length`";
+
+/// A top-level column, a field reached from one through structs, or the size of a blob.
 #[derive(Debug, Clone)]
 pub(crate) struct ScanColumn {
     pub(crate) path: Vec<String>,
@@ -112,7 +117,7 @@ impl ScanSpec {
         Arc::new(Column::new(self.columns[column].field.name(), column))
     }
 
-    /// Replaces each access to a struct's field in `expr` by a column for that field.
+    /// Replaces each access to a struct's field or a blob's size in `expr` by a column for it.
     pub(super) fn read_fields_alone(
         &mut self,
         expr: Arc<dyn PhysicalExpr>,
@@ -143,6 +148,9 @@ impl ScanSpec {
             let column = self.columns.get(column.index())?;
             return (!crate::table::is_indivisible(&column.field)).then(|| column.clone());
         }
+        if let Some(call) = ScalarFunctionExpr::try_downcast_func::<OctetLength>(expr.as_ref()) {
+            return self.blob_size(call.args().first()?);
+        }
         let call = ScalarFunctionExpr::try_downcast_func::<GetFieldFunc>(expr.as_ref())?;
         let (parent, names) = call.args().split_first()?;
         let mut column = self.accessed_field(parent)?;
@@ -160,6 +168,19 @@ impl ScanSpec {
             column.field = Arc::new(child.with_nullable(nullable));
         }
         Some(column)
+    }
+
+    fn blob_size(&self, blob: &Arc<dyn PhysicalExpr>) -> Option<ScanColumn> {
+        let ScanColumn { path, field } =
+            self.columns.get(blob.downcast_ref::<Column>()?.index())?;
+        let [name] = path.as_slice() else {
+            return None;
+        };
+        let size = Field::new(format!("octet_length({name})"), DataType::Int64, true);
+        (field.is_blob() && *field.data_type() == DataType::LargeBinary).then(|| ScanColumn {
+            path: vec![name.clone(), BLOB_SIZE.to_owned()],
+            field: Arc::new(size),
+        })
     }
 }
 

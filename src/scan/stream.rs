@@ -23,14 +23,16 @@ use super::conjunct::{Conjunct, Role};
 use super::dynamic::DynamicFilter;
 use super::filter::RowFilter;
 use super::metrics::ScanMetrics;
-use super::morsels::{Morsel, Morsels, OpenFragment};
+use super::morsels::{Fragments, Morsel, Morsels, OpenFragment, in_reading_order};
 use super::plan::ScanPlan;
+use super::stealing::Worker;
 use crate::error::At;
 use crate::format::decode::{FetchedBuffers, ReadContext, Rows};
-use crate::stats::{ZONE_ROWS, zones_of};
+use crate::stats::{ZONE_ROWS, zone_rows, zones_of};
 
 const LOCAL_MORSEL_ZONES: usize = 4;
-const REMOTE_MORSEL_ZONES: usize = 64;
+/// A whole fragment of the default size, so that each of its columns is one request.
+const REMOTE_MORSEL_ZONES: usize = 128;
 const LOCAL_FETCH_BYTES: usize = 8 << 20;
 const REMOTE_FETCH_BYTES: usize = 16 << 20;
 /// From an object store, reading this many unneeded bytes is faster than a second request.
@@ -42,6 +44,8 @@ const FETCHES_AHEAD: usize = 4;
 pub(super) struct ScanPartition {
     pub(super) plan: Arc<ScanPlan>,
     pub(super) share: Arc<AccessPlan>,
+    /// If set, it hands out the rows of `share`, and perhaps of other shares.
+    pub(super) worker: Option<Arc<Worker>>,
     pub(super) partitions: usize,
     pub(super) dynamic: Vec<DynamicFilter>,
     pub(super) best_first: Option<(usize, SortOptions)>,
@@ -116,12 +120,20 @@ impl ScanPartition {
         } else {
             REMOTE_MORSEL_ZONES
         };
+        let fragments: Fragments = match self.worker {
+            Some(worker) => {
+                // Each side keeps at least as much as it reads at once.
+                let min_rows = 2 * (ahead * zones) as u64 * u64::from(ZONE_ROWS);
+                Box::new(std::iter::from_fn(move || worker.next(zones, min_rows)))
+            }
+            None => in_reading_order(&plan, &self.share, self.best_first),
+        };
         let morsels = Morsels::new(
             Arc::clone(&plan),
             context,
             metrics.clone(),
             filter,
-            &self.share,
+            fragments,
             zones,
             self.best_first,
         );
@@ -302,10 +314,11 @@ impl Reader {
         fragment.reader.fetch(&columns, rows, fetched).await?;
         for column in columns {
             if let Some(stats) = incomplete_stats(column) {
-                stats.learn(
-                    rows.span().start,
-                    &fragment.reader.decode(column, rows, fetched)?,
-                );
+                for zone in zones_of(&rows.span()) {
+                    let rows = rows.within(&zone_rows(zone, u32::MAX));
+                    let values = fragment.reader.decode(column, &rows, fetched)?;
+                    stats.learn(rows.span().start, &values);
+                }
             }
         }
         Ok(())

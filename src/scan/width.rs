@@ -25,6 +25,16 @@ pub(super) fn mean_width(plan: &ScanPlan, column: usize) -> usize {
     usize::try_from(width).unwrap_or(usize::MAX)
 }
 
+/// About the bytes that it takes to write a value of `column` in the fragment at `position`.
+pub(super) fn stored_width(plan: &ScanPlan, column: usize, position: usize) -> u64 {
+    let zone = plan.stats(column, position).and_then(|stats| stats.whole());
+    match fixed_width(plan.spec.columns[column].field.data_type()) {
+        Some(width) => width,
+        None if zone.is_some_and(|zone| !zone.has_values()) => 1,
+        None => width_in_fragment(plan, column, position),
+    }
+}
+
 /// From the column's statistics if they have its size, and otherwise from its data files.
 fn width_in_fragment(plan: &ScanPlan, column: usize, position: usize) -> u64 {
     let rows = u64::from(plan.sizes[position].rows.max(1));

@@ -25,7 +25,7 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 
 use super::Search;
 use super::rank::{Hit, rank};
-use super::read::RowReader;
+use super::read::{RowReader, RowSource};
 use crate::error::without_credentials;
 use crate::scan::ScanCaches;
 use crate::table::QueryGuard;
@@ -71,6 +71,15 @@ impl SearchExec {
         }
     }
 
+    pub(super) fn source(&self) -> RowSource {
+        RowSource {
+            dataset: Arc::clone(&self.dataset),
+            caches: Arc::clone(&self.caches),
+            verify_checksums: self.verify_checksums,
+            query: self.query.clone(),
+        }
+    }
+
     async fn find(
         &self,
         reader: &RowReader,
@@ -83,7 +92,7 @@ impl SearchExec {
         Box::pin(rank(reader, &self.search, candidates.as_ref())).await
     }
 
-    async fn read(&self, reader: &RowReader, hits: &[Hit]) -> Result<RecordBatch> {
+    pub(super) async fn read(&self, reader: &RowReader, hits: &[Hit]) -> Result<RecordBatch> {
         let (schema, scores) = (self.schema(), self.search.score_fields());
         let mut stored: Vec<FieldRef> = schema.fields().to_vec();
         stored.retain(|field| scores.iter().all(|score| score.name() != field.name()));
@@ -110,7 +119,7 @@ impl SearchExec {
     }
 }
 
-async fn collect_row_ids(mut rows: SendableRecordBatchStream) -> Result<RoaringTreemap> {
+pub(super) async fn collect_row_ids(mut rows: SendableRecordBatchStream) -> Result<RoaringTreemap> {
     // `RoaringBitmap::extend` is far faster than `RoaringTreemap::extend`.
     let mut by_upper_half = BTreeMap::<u32, RoaringBitmap>::new();
     while let Some(batch) = rows.try_next().await? {
@@ -199,11 +208,7 @@ impl ExecutionPlan for SearchExec {
         self.query.release();
         let batch_size = context.session_config().batch_size().max(1);
         let metrics = Arc::new(BaselineMetrics::new(&self.metrics, partition));
-        let mut reader = RowReader {
-            dataset: Arc::clone(&self.dataset),
-            caches: Arc::clone(&self.caches),
-            task: Arc::clone(&context),
-        };
+        let task = Arc::clone(&context);
         let prefilter = self
             .prefilter
             .clone()
@@ -211,13 +216,7 @@ impl ExecutionPlan for SearchExec {
         let (node, prefilter) = (Arc::new(self.clone()), prefilter.transpose()?);
 
         let batches = stream::once(async move {
-            if node.verify_checksums {
-                // Lance reads data files too, so all reads go through a store that verifies.
-                let verifier = node.caches.checksums.verifier(&node.dataset).await?;
-                reader.dataset = Arc::clone(verifier.dataset().await?);
-                reader.caches = Arc::default();
-            }
-            let reader = Arc::new(reader);
+            let reader = Arc::new(node.source().open(task).await?);
             let hits = Arc::new(node.find(&reader, prefilter).await?);
             let batches = stream::iter((0..hits.len()).step_by(batch_size)).then(move |start| {
                 let (node, reader) = (Arc::clone(&node), Arc::clone(&reader));

@@ -4,13 +4,18 @@
 //! the prefilter lets through, ranks them, and reads the best ones. Lance searches its indexes.
 //! Our own scan filters and reads, so conditions and values mean the same as in any query.
 
+mod deferred;
 mod exec;
+mod install;
+mod join;
+mod limit;
 mod nearest;
+mod order_by;
 mod prefilter;
 mod rank;
 mod read;
 mod table;
-mod unindexed_text;
+mod text;
 
 use std::fmt;
 
@@ -22,28 +27,54 @@ use lance::index::vector::utils::{get_vector_dim, get_vector_type};
 use lance_linalg::distance::DistanceType;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use deferred::{DeferredQuery, marker};
 pub(crate) use exec::SearchExec;
-pub(crate) use prefilter::BindPrefilters;
+pub(crate) use install::install;
 pub(crate) use table::SearchTable;
+pub(crate) use text::TextOptions;
 
 const DISTANCE: &str = "_distance";
 const SCORE: &str = "_score";
 const MAX_K: usize = 1_000_000;
-const MAX_REFINE_FACTOR: usize = 1_000;
+const MAX_FACTOR: usize = 1_000;
 
 /// A search for the `k` best rows of a table; see
 /// [`LanceTableProvider::search`](crate::LanceTableProvider::search).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Search {
-    vector: Option<Query<Vec<f64>>>,
+    vector: Option<VectorQuery>,
     text: Option<Query<String>>,
     k: usize,
+    /// Whether a `LIMIT` may still raise `k`.
+    is_k_open: bool,
     prefilter: bool,
     fast_search: bool,
     use_index: bool,
     distance_type: Option<String>,
     nprobes: Option<usize>,
     refine_factor: Option<usize>,
+    /// How many candidates the search of an HNSW graph keeps.
+    pub(crate) ef: Option<usize>,
+    /// The least distance of a row that is found.
+    pub(crate) lower_bound: Option<f32>,
+    /// A distance that every row found is below.
+    pub(crate) upper_bound: Option<f32>,
+    pub(crate) text_options: TextOptions,
+    /// The weight of the vector ranking in a hybrid search, from 0 to 1.
+    pub(crate) alpha: Option<f32>,
+    /// A hybrid search fuses this many times `k` rows of each kind.
+    pub(crate) oversample_factor: Option<usize>,
+    /// The table as a statement would name it, for errors that suggest one.
+    pub(crate) table_name: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct VectorQuery {
+    column: String,
+    /// The numbers of every vector. There are several vectors only for a multivector column.
+    value: Vec<f64>,
+    /// How many of them each vector has.
+    dimensions: Vec<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -53,30 +84,47 @@ struct Query<T> {
 }
 
 impl Search {
-    fn new(vector: Option<Query<Vec<f64>>>, text: Option<Query<String>>) -> Self {
+    fn new(vector: Option<VectorQuery>, text: Option<Query<String>>) -> Self {
         Self {
             vector,
             text,
             k: 10,
+            is_k_open: true,
             prefilter: true,
             fast_search: false,
             use_index: true,
             distance_type: None,
             nprobes: None,
             refine_factor: None,
+            ef: None,
+            lower_bound: None,
+            upper_bound: None,
+            text_options: TextOptions::default(),
+            alpha: None,
+            oversample_factor: None,
+            table_name: None,
         }
     }
 
     /// The rows whose `column` is nearest to `query`, with their `_distance`.
     pub fn vector(column: &str, query: impl IntoIterator<Item = impl Into<f64>>) -> Self {
-        let value = query.into_iter().map(Into::into).collect();
-        Self::new(
-            Some(Query {
-                column: column.to_owned(),
-                value,
-            }),
-            None,
-        )
+        let vector = query.into_iter().map(Into::into).collect();
+        Self::new(None, None).with_vectors(column, &[vector])
+    }
+
+    /// The same search with this vector query.
+    pub(crate) fn with_vectors(self, column: &str, vectors: &[Vec<f64>]) -> Self {
+        let vector = Some(VectorQuery {
+            column: column.to_owned(),
+            value: vectors.concat(),
+            dimensions: vectors.iter().map(Vec::len).collect(),
+        });
+        Self { vector, ..self }
+    }
+
+    /// The rows whose `column` is nearest to one vector, or to several if it is a multivector.
+    pub(crate) fn vectors(column: &str, vectors: &[Vec<f64>]) -> Self {
+        Self::new(None, None).with_vectors(column, vectors)
     }
 
     /// The rows whose `column` best matches the words of `query`, with their BM25 `_score`.
@@ -104,9 +152,13 @@ impl Search {
         )
     }
 
-    /// How many rows to return. The default is 10.
+    /// How many rows to return. The default is 10, or a larger limit directly above the search.
     pub fn with_k(self, k: usize) -> Self {
-        Self { k, ..self }
+        Self {
+            k,
+            is_k_open: false,
+            ..self
+        }
     }
 
     /// Whether a filter on the table's columns applies before the best `k` are chosen, which is
@@ -181,11 +233,21 @@ impl Search {
         for (name, value, max) in [
             ("k", Some(self.k), MAX_K),
             ("nprobes", self.nprobes, u32::MAX as usize),
-            ("refine_factor", self.refine_factor, MAX_REFINE_FACTOR),
+            ("refine_factor", self.refine_factor, MAX_FACTOR),
+            ("ef", self.ef, MAX_K),
+            ("oversample_factor", self.oversample_factor, MAX_FACTOR),
         ] {
             if let Some(value) = value.filter(|value| !(1..=max).contains(value)) {
                 return plan_err!("{name} must be from 1 to {max}, not {value}");
             }
+        }
+        if let Some(alpha) = self.alpha.filter(|alpha| !(0.0..=1.0).contains(alpha)) {
+            return plan_err!("alpha must be from 0 to 1, not {alpha}");
+        }
+        if let (Some(lower), Some(upper)) = (self.lower_bound, self.upper_bound)
+            && lower > upper
+        {
+            return plan_err!("lower_bound, {lower}, is above upper_bound, {upper}");
         }
         if self.fast_search && !self.use_index {
             return plan_err!("fast_search reads only the index, so use_index cannot be false");
@@ -203,15 +265,8 @@ impl Search {
         if let Some(query) = &self.vector {
             check_vector(schema, query, self.distance_type()?)?;
         }
-        if let Some(Query { column, .. }) = &self.text {
-            let found = column_type(schema, column)?;
-            let text = match &found {
-                DataType::List(item) | DataType::LargeList(item) => item.data_type(),
-                other => other,
-            };
-            if !matches!(text, DataType::Utf8 | DataType::LargeUtf8) {
-                return plan_err!("column '{column}' holds {found}, not text");
-            }
+        if let Some(query) = &self.text {
+            self.text_options.queries(schema, query)?;
         }
         Ok(())
     }
@@ -244,6 +299,11 @@ pub(crate) fn vector_shape(schema: &Schema, column: &str) -> Result<(DataType, u
     }
 }
 
+/// Whether each row of a vector column holds a list of vectors.
+pub(crate) fn is_multivector(schema: &Schema, column: &str) -> bool {
+    matches!(column_type(schema, column), Ok(DataType::List(_)))
+}
+
 /// Refuses a distance that is not defined for vectors of `element`.
 pub(crate) fn check_distance(
     column: &str,
@@ -260,15 +320,20 @@ pub(crate) fn check_distance(
 
 fn check_vector(
     schema: &Schema,
-    query: &Query<Vec<f64>>,
+    query: &VectorQuery,
     distance: Option<DistanceType>,
 ) -> Result<()> {
-    let Query { column, value } = query;
+    let (column, value) = (&query.column, &query.value);
     let (element, dimension) = vector_shape(schema, column)?;
-    if value.len() != dimension {
+    if let Some(given) = query.dimensions.iter().find(|given| **given != dimension) {
         return plan_err!(
-            "the query vector has dimension {}, but column '{column}' has dimension {dimension}",
-            value.len()
+            "the query vector has dimension {given}, but column '{column}' has dimension {dimension}"
+        );
+    }
+    if query.dimensions.len() != 1 && !is_multivector(schema, column) {
+        return plan_err!(
+            "the query has {} vectors, but column '{column}' holds one in each row",
+            query.dimensions.len()
         );
     }
     let (range, is_whole) = match element {
@@ -297,6 +362,7 @@ impl fmt::Display for Search {
         }
         if let Some(query) = &self.text {
             write!(f, "match={}:{:?}, ", query.column, query.value)?;
+            write!(f, "{}", self.text_options)?;
         }
         write!(f, "k={}", self.k)?;
         if let Some(distance_type) = &self.distance_type {
@@ -305,6 +371,17 @@ impl fmt::Display for Search {
         for (name, value) in [
             ("nprobes", self.nprobes),
             ("refine_factor", self.refine_factor),
+            ("ef", self.ef),
+            ("oversample_factor", self.oversample_factor),
+        ] {
+            if let Some(value) = value {
+                write!(f, ", {name}={value}")?;
+            }
+        }
+        for (name, value) in [
+            ("lower_bound", self.lower_bound),
+            ("upper_bound", self.upper_bound),
+            ("alpha", self.alpha),
         ] {
             if let Some(value) = value {
                 write!(f, ", {name}={value}")?;

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TransformedResult, TreeNode};
 use datafusion::common::{Column, DFSchema, JoinType};
-use datafusion::datasource::{provider_as_source, source_as_provider};
+use datafusion::datasource::provider_as_source;
 use datafusion::error::Result;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{Expr, Filter, LogicalPlan, TableScan};
@@ -51,11 +51,7 @@ fn unbound_search(plan: &LogicalPlan) -> Option<SearchTable> {
     let LogicalPlan::TableScan(scan) = plan else {
         return None;
     };
-    let provider = source_as_provider(&scan.source).ok()?;
-    provider
-        .downcast_ref::<SearchTable>()
-        .filter(|search| !search.is_bound)
-        .cloned()
+    SearchTable::of(scan).filter(|search| !search.is_bound)
 }
 
 fn bind_filter(filter: Filter) -> Result<LogicalPlan> {
@@ -86,11 +82,22 @@ fn bind(
             bind_scan(scan, search, conditions, aliased)
         }
         (LogicalPlan::SubqueryAlias(mut alias), _)
-            if matches!(*alias.input, LogicalPlan::TableScan(_)) =>
+            if matches!(
+                *alias.input,
+                LogicalPlan::TableScan(_) | LogicalPlan::Subquery(_)
+            ) =>
         {
             let input = Arc::unwrap_or_clone(alias.input);
             alias.input = Arc::new(bind(input, conditions, Some(&alias.schema))?);
             Ok(LogicalPlan::SubqueryAlias(alias))
+        }
+        // A LATERAL search that takes its query from the tables before it.
+        (LogicalPlan::Subquery(mut lateral), _)
+            if matches!(*lateral.subquery, LogicalPlan::TableScan(_)) =>
+        {
+            let input = Arc::unwrap_or_clone(lateral.subquery);
+            lateral.subquery = Arc::new(bind(input, conditions, aliased)?);
+            Ok(LogicalPlan::Subquery(lateral))
         }
         (LogicalPlan::Join(mut join), _) => {
             // On the side that an outer join pads with NULLs, a condition also applies to the padding.
@@ -143,7 +150,7 @@ fn bind_scan(
 }
 
 /// Whether the condition, or a subquery of it, refers to a row of another query.
-fn is_correlated(condition: &Expr) -> bool {
+pub(super) fn is_correlated(condition: &Expr) -> bool {
     let found = condition.exists(|expr| {
         let subquery = match expr {
             Expr::OuterReferenceColumn(..) => return Ok(true),

@@ -6,16 +6,16 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{Float32Type, UInt64Type};
 use datafusion::common::internal_err;
 use datafusion::error::Result;
-use futures::{FutureExt, TryStreamExt};
+use futures::TryStreamExt;
 use lance::Dataset;
 use lance::dataset::scanner::{RowAddrMask, Scanner};
 use lance_core::ROW_ID;
-use lance_index::scalar::FullTextSearchQuery;
 use roaring::RoaringTreemap;
 
+use super::Search;
 use super::nearest::nearest;
 use super::read::RowReader;
-use super::{Query, SCORE, Search, unindexed_text};
+use super::text::matches;
 use crate::error::At;
 use crate::table::fragment_sizes;
 
@@ -44,20 +44,21 @@ pub(super) async fn rank(
     if rows == 0 || candidates.is_some_and(RoaringTreemap::is_empty) {
         return Ok(Vec::new());
     }
+    let oversampled = (search.k).saturating_mul(search.oversample_factor.unwrap_or(1));
     let ranker = Ranker {
         reader,
         search,
         candidates,
         rows,
-        k: search.k.min(rows),
+        k: oversampled.min(rows),
     };
     let ranking = match (&search.vector, &search.text) {
         (Some(vector), Some(text)) => {
-            let both = futures::try_join!(nearest(&ranker, vector), ranker.matches(text))?;
-            return Ok(fuse(both.into(), search.k));
+            let both = futures::try_join!(nearest(&ranker, vector), matches(&ranker, text))?;
+            return Ok(fuse(both.into(), search.alpha.unwrap_or(0.5), search.k));
         }
         (Some(vector), None) => nearest(&ranker, vector).await?,
-        (None, Some(text)) => ranker.matches(text).await?,
+        (None, Some(text)) => matches(&ranker, text).await?,
         (None, None) => Vec::new(),
     };
     let hits = ranking.into_iter().map(|(address, score)| Hit {
@@ -73,7 +74,7 @@ pub(super) struct Ranker<'a> {
     pub(super) candidates: Option<&'a RoaringTreemap>,
     /// The rows of the table, deleted ones included. There is at least one.
     pub(super) rows: usize,
-    /// The search's `k`, capped at `rows` because Lance allocates for `k` rows.
+    /// How many rows to find, capped at `rows` because Lance allocates for that many.
     pub(super) k: usize,
 }
 
@@ -85,36 +86,15 @@ impl Ranker<'_> {
     pub(super) fn scanner(&self) -> Scanner {
         let mut scanner = self.dataset().scan();
         scanner.with_row_id().prefilter(true);
-        if let Some(candidates) = self.candidates {
-            scanner.with_row_id_prefilter(RowAddrMask::from_allowed(candidates.clone().into()));
+        if let Some(mask) = self.mask() {
+            scanner.with_row_id_prefilter(mask);
         }
         scanner
     }
 
-    async fn matches(&self, query: &Query<String>) -> Result<Ranking> {
-        let dataset = self.dataset();
-        let has_index = unindexed_text::has_text_index(dataset, &query.column).await?;
-        let mut rows = if has_index || self.search.fast_search {
-            self.indexed_matches(query).await?
-        } else {
-            let mut found = unindexed_text::matches(dataset, query).boxed().await?;
-            found.retain(|(id, _)| self.candidates.is_none_or(|ids| ids.contains(*id)));
-            self.by_address(found).await?
-        };
-        rows.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-        rows.truncate(self.k);
-        Ok(rows)
-    }
-
-    async fn indexed_matches(&self, query: &Query<String>) -> Result<Ranking> {
-        let uri = self.dataset().uri();
-        let words = FullTextSearchQuery::new(query.value.clone());
-        let words = words.with_column(query.column.clone()).at(uri)?;
-        let mut scanner = self.scanner();
-        scanner
-            .full_text_search(words.limit(i64::try_from(self.k).ok()))
-            .at(uri)?;
-        self.run(scanner, SCORE).await
+    /// The candidates, as Lance takes them.
+    pub(super) fn mask(&self) -> Option<RowAddrMask> {
+        (self.candidates).map(|ids| RowAddrMask::from_allowed(ids.clone().into()))
     }
 
     /// The rows that the scanner finds, each with its `score`.
@@ -132,7 +112,7 @@ impl Ranker<'_> {
         self.by_address(found).await
     }
 
-    async fn by_address(&self, by_row_id: Vec<(u64, f32)>) -> Result<Ranking> {
+    pub(super) async fn by_address(&self, by_row_id: Vec<(u64, f32)>) -> Result<Ranking> {
         let (row_ids, scores): (_, Vec<_>) = by_row_id.into_iter().unzip();
         let addresses = self.reader.addresses(row_ids).await?;
         Ok(addresses.into_iter().zip(scores).collect())
@@ -161,13 +141,16 @@ pub(super) fn add_scored_ids(
     Ok(())
 }
 
-fn fuse(rankings: [Ranking; 2], k: usize) -> Vec<Hit> {
+/// `alpha` weighs the first ranking against the second. At 0.5, each has a weight of 1.
+fn fuse(rankings: [Ranking; 2], alpha: f32, k: usize) -> Vec<Hit> {
+    let weights = [2.0 * alpha, 2.0 * (1.0 - alpha)];
     let mut scores: HashMap<u64, [Option<f32>; 3]> = HashMap::new();
     for (side, ranking) in rankings.into_iter().enumerate() {
         for (position, (address, score)) in ranking.into_iter().enumerate() {
             let scores = scores.entry(address).or_default();
             scores[side] = Some(score);
-            *scores[2].get_or_insert(0.0) += 1.0 / (FUSION_OFFSET + 1.0 + position as f32);
+            *scores[2].get_or_insert(0.0) +=
+                weights[side] / (FUSION_OFFSET + 1.0 + position as f32);
         }
     }
     let mut hits: Vec<_> = scores
@@ -175,6 +158,7 @@ fn fuse(rankings: [Ranking; 2], k: usize) -> Vec<Hit> {
         .map(|(address, scores)| Hit { address, scores })
         .collect();
     let fused = |hit: &Hit| hit.scores[2].unwrap_or_default();
+    hits.retain(|hit| fused(hit) > 0.0);
     hits.sort_by(|a, b| (fused(b).total_cmp(&fused(a))).then(a.address.cmp(&b.address)));
     hits.truncate(k);
     hits

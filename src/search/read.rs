@@ -6,21 +6,56 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch, UInt64Array};
 use arrow::compute::{concat_batches, take_record_batch};
-use arrow::datatypes::{FieldRef, Schema, UInt64Type};
-use datafusion::common::exec_datafusion_err;
+use arrow::datatypes::{Field, FieldRef, Schema, UInt64Type};
+use datafusion::common::{exec_datafusion_err, internal_err};
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_plan::execute_stream;
 use futures::TryStreamExt;
 use lance::Dataset;
 use lance::dataset::rowids::get_row_id_index;
+use roaring::RoaringBitmap;
 
 use crate::LanceOptions;
 use crate::error::{At, without_credentials};
 use crate::scan::{
     AccessPlan, FragmentRanges, LanceScanExec, ScanCaches, ScanColumn, ScanPlan, ScanSpec,
 };
-use crate::table::SystemColumn;
+use crate::table::{QueryGuard, SystemColumn};
+
+/// The version of a table that a plan node reads.
+#[derive(Clone)]
+pub(super) struct RowSource {
+    pub(super) dataset: Arc<Dataset>,
+    pub(super) caches: Arc<ScanCaches>,
+    pub(super) verify_checksums: bool,
+    pub(super) query: QueryGuard,
+}
+
+impl RowSource {
+    pub(super) fn of_scan(scan: &ScanPlan) -> Self {
+        Self {
+            dataset: Arc::clone(&scan.dataset),
+            caches: Arc::clone(scan.caches()),
+            verify_checksums: scan.spec.options.verify_checksums,
+            query: scan.query.clone(),
+        }
+    }
+
+    pub(super) async fn open(&self, task: Arc<TaskContext>) -> Result<RowReader> {
+        let (mut dataset, mut caches) = (Arc::clone(&self.dataset), Arc::clone(&self.caches));
+        if self.verify_checksums {
+            // Lance reads data files too, so all reads go through a store that verifies.
+            let verifier = caches.checksums.verifier(&dataset).await?;
+            (dataset, caches) = (Arc::clone(verifier.dataset().await?), Arc::default());
+        }
+        Ok(RowReader {
+            dataset,
+            caches,
+            task,
+        })
+    }
+}
 
 pub(super) struct RowReader {
     pub(super) dataset: Arc<Dataset>,
@@ -44,22 +79,10 @@ impl RowReader {
     /// `columns`, then the address, of the rows at `addresses`, in any order.
     pub(super) async fn scan(
         &self,
-        mut columns: Vec<ScanColumn>,
+        columns: Vec<ScanColumn>,
         mut addresses: Vec<u64>,
     ) -> Result<SendableRecordBatchStream> {
-        columns.push(top_level(&Arc::new(SystemColumn::RowAddress.field())));
-        let fields = columns.iter().map(|column| Arc::clone(&column.field));
-        let spec = ScanSpec {
-            schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
-            output: (0..columns.len()).collect(),
-            columns,
-            filters: Vec::new(),
-            limit: None,
-            options: LanceOptions {
-                use_statistics: false,
-                ..LanceOptions::default()
-            },
-        };
+        let spec = spec_with_address(columns);
         let (dataset, caches) = (Arc::clone(&self.dataset), Arc::clone(&self.caches));
         let mut plan = Box::pin(ScanPlan::without_rows(dataset, caches, spec)).await?;
 
@@ -76,6 +99,35 @@ impl RowReader {
             return Err(self.missing_row());
         }
         plan.access = Arc::new(access);
+        self.execute(plan)
+    }
+
+    /// `columns`, then the address, of every row of these fragments or else of all, in any order.
+    pub(super) async fn scan_fragments(
+        &self,
+        columns: Vec<ScanColumn>,
+        fragments: Option<&RoaringBitmap>,
+    ) -> Result<SendableRecordBatchStream> {
+        let (dataset, caches) = (Arc::clone(&self.dataset), Arc::clone(&self.caches));
+        let plan = ScanPlan::new(dataset, caches, spec_with_address(columns), &[], fragments);
+        self.execute(Box::pin(plan).await?)
+    }
+
+    /// The column that Lance knows by `name`, which may be a field of a struct.
+    pub(super) fn column(&self, name: &str) -> Result<ScanColumn> {
+        let schema = self.dataset.schema();
+        let field = schema.field(name);
+        let path = field.and_then(|field| schema.field_ancestry_by_id(field.id));
+        let (Some(field), Some(path)) = (field, path) else {
+            return internal_err!("column {name} has gone");
+        };
+        Ok(ScanColumn {
+            path: path.iter().map(|field| field.name.clone()).collect(),
+            field: Field::new(name, field.data_type(), true).into(),
+        })
+    }
+
+    fn execute(&self, plan: ScanPlan) -> Result<SendableRecordBatchStream> {
         let scan = LanceScanExec::new(plan, self.task.session_config().options());
         execute_stream(Arc::new(scan), Arc::clone(&self.task))
     }
@@ -108,6 +160,26 @@ pub(super) fn addresses_of(rows: &RecordBatch) -> &[u64] {
     let last = rows.columns().last();
     let last = last.and_then(|column| column.as_primitive_opt::<UInt64Type>());
     last.map_or(&[][..], |addresses| &addresses.values()[..])
+}
+
+fn spec_with_address(mut columns: Vec<ScanColumn>) -> ScanSpec {
+    columns.push(system_column(SystemColumn::RowAddress));
+    let fields = columns.iter().map(|column| Arc::clone(&column.field));
+    ScanSpec {
+        schema: Arc::new(Schema::new(fields.collect::<Vec<_>>())),
+        output: (0..columns.len()).collect(),
+        columns,
+        filters: Vec::new(),
+        limit: None,
+        options: LanceOptions {
+            use_statistics: false,
+            ..LanceOptions::default()
+        },
+    }
+}
+
+pub(super) fn system_column(column: SystemColumn) -> ScanColumn {
+    top_level(&Arc::new(column.field()))
 }
 
 fn top_level(field: &FieldRef) -> ScanColumn {

@@ -1,13 +1,17 @@
 //! `ALTER TABLE`: plans the names, types and expressions of its changes to columns.
 
+use std::ops::ControlFlow;
+
 use arrow::datatypes::FieldRef;
-use datafusion::common::{internal_datafusion_err, plan_err};
+use datafusion::common::{TableReference, internal_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
-use datafusion::sql::sqlparser::ast::{ColumnDef, ColumnOption, Ident};
+use datafusion::logical_expr::{Expr, LogicalPlan};
+use datafusion::sql::parser::Statement;
+use datafusion::sql::sqlparser::ast::{self, ColumnDef, ColumnOption, Ident, Visit, Visitor};
 
-use super::expressions;
 use super::parse::ColumnChange;
+use super::{expressions, limits, relations};
 use crate::maintenance::alter::{self, SchemaUpdate};
 use crate::table::Table;
 
@@ -26,18 +30,20 @@ pub(super) fn writes_values(change: &ColumnChange) -> bool {
 /// `table` must have been opened at its latest version.
 pub(super) async fn run(
     state: &SessionState,
+    name: &TableReference,
     table: &Table,
     changes: Vec<ColumnChange>,
 ) -> Result<()> {
     let mut update = SchemaUpdate::of(table)?;
     for change in changes {
-        apply(state, &mut update, change).await?;
+        apply(state, name, &mut update, change).await?;
     }
     alter::commit(state, update).await
 }
 
 async fn apply(
     state: &SessionState,
+    table: &TableReference,
     update: &mut SchemaUpdate<'_>,
     change: ColumnChange,
 ) -> Result<()> {
@@ -55,7 +61,7 @@ async fn apply(
             if if_not_exists && update.has_column(&name(&column.name)) {
                 return Ok(());
             }
-            add(state, update, column).await
+            add(state, table, update, column).await
         }
         ColumnChange::Drop { column, if_exists } => {
             if if_exists && !update.has_column(&name(&column)) {
@@ -85,6 +91,7 @@ async fn apply(
 
 async fn add(
     state: &SessionState,
+    table: &TableReference,
     update: &mut SchemaUpdate<'_>,
     mut column: ColumnDef,
 ) -> Result<()> {
@@ -92,6 +99,11 @@ async fn add(
     for given in &column.options {
         match &given.option {
             ColumnOption::Null | ColumnOption::NotNull => {}
+            ColumnOption::Comment(_) | ColumnOption::Options(_) => {}
+            ColumnOption::Default(expr) if has_subquery(expr)? => {
+                value = Some(Box::pin(plan_in_query(state, table, expr.clone())).await?);
+                update.compute_by_query(table.clone());
+            }
             ColumnOption::Default(expr) => {
                 value = Some(expressions::plan(state, expr.clone(), update.before())?)
             }
@@ -102,9 +114,44 @@ async fn add(
     }
     column
         .options
-        .retain(|given| given.option == ColumnOption::NotNull);
+        .retain(|given| !matches!(given.option, ColumnOption::Default(_)));
     let field = field_of(state, column).await?;
     update.add(&field, value)
+}
+
+fn has_subquery(expr: &ast::Expr) -> Result<bool> {
+    struct Finder;
+    impl Visitor for Finder {
+        type Break = ();
+
+        fn pre_visit_query(&mut self, _: &ast::Query) -> ControlFlow<()> {
+            ControlFlow::Break(())
+        }
+    }
+    limits::check_tree(expr)?;
+    Ok(expr.visit(&mut Finder).is_break())
+}
+
+/// `expr` as in `SELECT expr FROM table`.
+async fn plan_in_query(
+    state: &SessionState,
+    table: &TableReference,
+    expr: ast::Expr,
+) -> Result<Expr> {
+    let name = table.to_vec().into_iter();
+    let name = Vec::from_iter(name.map(|part| Ident::with_quote('"', part)));
+    let query = ast::Statement::Query(expressions::query_of(vec![expr], name.into())?);
+    let (mut state, mut query) = (state.clone(), Statement::Statement(Box::new(query)));
+    relations::open(&mut state, &mut query).await?;
+    match &state.statement_to_plan(query).await? {
+        LogicalPlan::Projection(select)
+            if matches!(*select.input, LogicalPlan::TableScan(_))
+                && let [value] = &select.expr[..] =>
+        {
+            Ok(value.clone().unalias())
+        }
+        _ => plan_err!("an aggregate, a window function or unnest cannot be used here"),
+    }
 }
 
 async fn field_of(state: &SessionState, column: ColumnDef) -> Result<FieldRef> {

@@ -15,9 +15,11 @@ use datafusion::sql::parser::Statement;
 use datafusion::sql::planner::{IdentNormalizer, object_name_to_table_reference};
 use datafusion::sql::sqlparser::ast::helpers::stmt_create_table::CreateTableBuilder;
 use datafusion::sql::sqlparser::ast::{self, ColumnDef, ExprWithAlias, Ident, ObjectName};
+use datafusion::sql::sqlparser::dialect::GenericDialect;
+use datafusion::sql::sqlparser::parser::Parser;
 
 use super::parse::Tokens;
-use super::{clauses, limits};
+use super::{clauses, limits, parameters};
 use crate::table::check_column_count;
 
 pub(super) fn name(state: &SessionState, ident: Ident) -> String {
@@ -25,7 +27,8 @@ pub(super) fn name(state: &SessionState, ident: Ident) -> String {
         .normalize(ident)
 }
 
-pub(super) fn table_name(state: &SessionState, name: ObjectName) -> Result<TableReference> {
+pub(super) fn table_name(state: &SessionState, mut name: ObjectName) -> Result<TableReference> {
+    super::branches::shorten(state, &mut name);
     object_name_to_table_reference(
         name,
         state.config_options().sql_parser.enable_ident_normalization,
@@ -33,7 +36,7 @@ pub(super) fn table_name(state: &SessionState, name: ObjectName) -> Result<Table
 }
 
 /// The columns that `columns` define.
-pub(super) async fn schema(state: &SessionState, columns: Vec<ColumnDef>) -> Result<SchemaRef> {
+pub(super) async fn schema(state: &SessionState, mut columns: Vec<ColumnDef>) -> Result<SchemaRef> {
     check_column_count(columns.len())?;
     let mut names = HashSet::new();
     for column in &columns {
@@ -41,24 +44,44 @@ pub(super) async fn schema(state: &SessionState, columns: Vec<ColumnDef>) -> Res
             return plan_err!("two columns are named '{twice}'");
         }
     }
+    let extras = super::columns::take_extras(&mut columns)?;
     let create = CreateTableBuilder::new(vec![Ident::new("columns")].into())
         .columns(columns)
         .build();
     let statement = Statement::Statement(Box::new(ast::Statement::CreateTable(create)));
     match state.statement_to_plan(statement).await? {
         LogicalPlan::Ddl(DdlStatement::CreateMemoryTable(table)) => {
-            Ok(Arc::clone(table.input.schema().inner()))
+            super::columns::with_extras(table.input.schema().inner(), extras)
         }
         other => internal_err!("a list of columns was planned as {}", other.display()),
     }
 }
 
+/// `SELECT values FROM table`, or `SELECT 1` if there are none. It is put together as syntax.
+pub(super) fn query_of(values: Vec<ast::Expr>, table: ObjectName) -> Result<Box<ast::Query>> {
+    let template = Parser::new(&GenericDialect).try_with_sql("SELECT 1 FROM t");
+    let mut query = template?.parse_query()?;
+    if let ast::SetExpr::Select(select) = &mut *query.body
+        && let [from] = &mut select.from[..]
+        && let ast::TableFactor::Table { name, .. } = &mut from.relation
+    {
+        *name = table;
+        if !values.is_empty() {
+            select.projection = (values.into_iter().map(ast::SelectItem::UnnamedExpr)).collect();
+        }
+        return Ok(query);
+    }
+    internal_err!("a SELECT did not parse as one")
+}
+
 /// `expr` over the columns of `schema`, with its types coerced and its constants folded.
 pub(super) fn plan(state: &SessionState, mut expr: ast::Expr, schema: &DFSchema) -> Result<Expr> {
     limits::check_tree(&expr)?;
+    parameters::bind(state, &mut expr)?;
     clauses::check(state, &mut expr)?;
     let expr =
         state.create_logical_expr_from_sql_expr(ExprWithAlias { expr, alias: None }, schema)?;
+    let expr = crate::functions::rewrite_casts(expr)?.data;
     let needs_other_rows = |part: &Expr| {
         Ok(matches!(
             part,

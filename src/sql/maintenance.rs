@@ -9,9 +9,9 @@ use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::prelude::SQLOptions;
 
-use super::parse::Action;
+use super::parse::{Action, MetadataAction};
 use super::versions::dataset_at;
-use super::{alter, expressions, require_ddl, require_dml};
+use super::{alter, expressions, metadata, require_ddl, require_dml};
 use crate::catalog;
 use crate::maintenance::indexes::{self, IndexDefinition};
 use crate::maintenance::{check, vacuum, versions};
@@ -23,14 +23,21 @@ impl Action {
     /// Refuses the action if it is forbidden, and says whether it writes.
     fn authorize(&self, allowed: SQLOptions) -> Result<bool> {
         let (statement, touches_rows) = match self {
-            Self::ShowIndexes | Self::Check => return Ok(false),
+            Self::ShowIndexes | Self::ShowBranches | Self::Check | Self::VacuumDryRun(_) => {
+                return Ok(false);
+            }
             Self::CreateTag { .. } => ("CREATE TAG", false),
             Self::DropTag { .. } => ("DROP TAG", false),
+            Self::Branch(_) => ("a change to branches", false),
             Self::CreateIndex(_) => ("CREATE INDEX", false),
             Self::DropIndex { .. } => ("DROP INDEX", false),
             Self::AlterColumns(changes) => {
                 ("ALTER TABLE", changes.iter().any(alter::writes_values))
             }
+            Self::Metadata(action) => match action.writing_statement() {
+                Some(statement) => (statement, action.can_remove_data()),
+                None => return Ok(false),
+            },
             Self::Analyze => ("ANALYZE", true),
             Self::Optimize(_) | Self::OptimizeIndexes(..) => ("OPTIMIZE", true),
             Self::Vacuum(_) => ("VACUUM", true),
@@ -55,24 +62,26 @@ pub(super) async fn run(
     if let Action::Vacuum(options) = &action
         && let Some(schema) = catalog::lance_schema(state, name)
     {
-        schema.folder().clear_dropped().await?;
+        schema.clear_dropped().await?;
         let unverified = options.clone().flag("delete_unverified")?.unwrap_or(false);
         if table.is_err()
-            && let Some(removed) = schema
-                .folder()
-                .clear_remains(name.table(), unverified)
-                .await?
+            && let Some(removed) = schema.clear_remains(name.table(), unverified).await?
         {
             return removed.to_row().map(Some);
         }
     }
     let table = table?;
     let table = match table.table().is_pinned() {
-        true if writes => return plan_err!("'{name}' is pinned to a version, so it is read-only"),
+        true if writes || matches!(action, Action::VacuumDryRun(_)) => {
+            return plan_err!("'{name}' is pinned to a version, so it is read-only");
+        }
         true => table,
         // The columns that count are those of now, not those that the table was registered with.
         false => table.at_version(TableVersion::Latest).await?,
     };
+    if writes {
+        table.table().check_writable()?;
+    }
     let (dataset, session) = (table.table().opened(), &table.source().options(state));
 
     match action {
@@ -84,16 +93,24 @@ pub(super) async fn run(
             )])?));
         }
         Action::Check => return Box::pin(check::check_table(dataset)).await.map(Some),
-        Action::Optimize(options) => {
-            return Box::pin(crate::maintenance::optimize(
-                state,
-                table.source(),
-                &options.into_map(),
-            ))
-            .await
-            .map(Some);
+        Action::Metadata(action) => {
+            let changes_columns = matches!(action, MetadataAction::AddPrimaryKey(_));
+            let rows = Box::pin(metadata::run(state, &table, action)).await?;
+            if changes_columns {
+                register_again(state, name, table).await?;
+            }
+            return Ok(rows);
+        }
+        Action::Optimize(statement) => {
+            return super::optimize::run(state, name, &table, *statement)
+                .await
+                .map(Some);
         }
         Action::Vacuum(options) => return vacuum::run(dataset, options).await?.to_row().map(Some),
+        Action::VacuumDryRun(options) => {
+            let found = Box::pin(vacuum::dry_run(dataset, options)).await?;
+            return found.to_row().map(Some);
+        }
         Action::ShowIndexes => return indexes::show(dataset).await.map(Some),
         Action::CreateTag {
             name,
@@ -109,6 +126,8 @@ pub(super) async fn run(
         Action::DropTag { name, if_exists } => {
             versions::drop_tag(dataset, &name, if_exists).await?
         }
+        Action::Branch(action) => Box::pin(super::branches::alter(state, &table, action)).await?,
+        Action::ShowBranches => return crate::maintenance::branches::show(dataset).await.map(Some),
         Action::CreateIndex(index) => {
             let column = index.column.into_iter();
             let index = IndexDefinition {
@@ -133,7 +152,7 @@ pub(super) async fn run(
             register_again(state, name, table).await?;
         }
         Action::AlterColumns(changes) => {
-            alter::run(state, table.table(), changes).await?;
+            alter::run(state, name, table.table(), changes).await?;
             register_again(state, name, table).await?;
         }
     }
@@ -141,7 +160,7 @@ pub(super) async fn run(
 }
 
 /// A registered provider keeps its columns, so one whose columns this session changed is replaced.
-async fn register_again(
+pub(super) async fn register_again(
     state: &SessionState,
     name: &TableReference,
     table: LanceTableProvider,
@@ -171,7 +190,7 @@ pub(super) async fn drop_index_anywhere(
         if let Some(table) = table
             .as_ref()
             .and_then(|table| table.downcast_ref::<LanceTableProvider>())
-            && !table.table().is_pinned()
+            && table.table().check_writable().is_ok()
         {
             let dataset = table.dataset().await?;
             if indexes::exists(&dataset, index).await? {

@@ -2,25 +2,40 @@
 //! this crate plans the others.
 
 mod alter;
+mod branches;
 mod clauses;
+mod columns;
+mod evolution;
 mod expressions;
+mod fallback;
 mod functions;
 mod limits;
 mod maintenance;
+mod metadata;
+mod optimize;
+mod parameters;
 mod parse;
 mod relations;
+mod rename;
 mod sample;
+mod schemas;
 mod secrets;
 mod settings;
+mod show_create;
 mod stack_guard;
+mod statement;
+mod system_columns;
 mod tables;
+mod temporary;
 mod types;
 mod versions;
+mod views;
+mod with;
 
 use std::sync::Arc;
 
 use arrow::datatypes::Schema;
-use datafusion::common::{DFSchema, SchemaReference, TableReference, plan_err};
+use datafusion::common::{DFSchema, TableReference, plan_err};
 use datafusion::config::CatalogOptions;
 use datafusion::error::Result;
 use datafusion::execution::{SessionState, SessionStateBuilder};
@@ -35,6 +50,8 @@ use datafusion::sql::sqlparser::ast::{self, ObjectName};
 
 pub use self::secrets::has_credentials;
 pub(crate) use self::stack_guard::DeepDefinitions;
+pub use self::statement::{SqlOutput, SqlStatement};
+pub(crate) use self::views::plan_view;
 use crate::error::without_credentials;
 use crate::{LanceOptions, catalog, dml, search};
 use parse::{Command, Tokens};
@@ -50,11 +67,7 @@ pub(crate) fn install(mut builder: SessionStateBuilder) -> SessionStateBuilder {
         .relation_planners()
         .get_or_insert_default()
         .push(Arc::new(functions::Relations));
-    builder
-        .optimizer()
-        .get_or_insert_default()
-        .rules
-        .insert(0, Arc::new(search::BindPrefilters));
+    search::install(&mut builder);
     builder
         .file_formats()
         .get_or_insert_default()
@@ -68,17 +81,28 @@ pub(crate) async fn run(
     allowed: SQLOptions,
 ) -> Result<DataFrame> {
     let state = context.state();
+    let tokens = Tokens::new(sql, &state.config_options().sql_parser)?;
+    let frame = run_tokens(context, state, tokens, allowed).await;
+    frame.map_err(|error| secrets::hide_in_error(error, sql))
+}
+
+async fn run_tokens(
+    context: &SessionContext,
+    state: SessionState,
+    tokens: Tokens,
+    allowed: SQLOptions,
+) -> Result<DataFrame> {
     catalog::follow_settings(&state);
+    catalog::plan_views_with(context, plan_view);
     #[cfg(feature = "files")]
     let state = crate::files::enable(state)?;
-    let tokens = Tokens::new(sql, &state.config_options().sql_parser)?;
-    let depth = match DeepDefinitions::exist(&state) {
+    let depth = match parameters::repeats(&state) {
         true => usize::MAX,
         false => tokens.depth(),
     };
-    let frame =
-        stack_guard::on_stack(depth, Box::pin(dispatch(context, state, tokens, allowed))).await;
-    frame.map_err(|error| secrets::hide_in_error(error, sql))
+    let deep = DeepDefinitions::of(&state);
+    let statement = Box::pin(dispatch(context, state, tokens, allowed));
+    deep.on_stack(depth, statement).await
 }
 
 async fn dispatch(
@@ -89,7 +113,11 @@ async fn dispatch(
 ) -> Result<DataFrame> {
     let is_lance = |name: &ObjectName| {
         let name = expressions::table_name(&state, name.clone());
-        name.is_ok_and(|name| catalog::lance_schema(&state, &name).is_some())
+        name.is_ok_and(|name| {
+            catalog::lance_schema(&state, &name).is_some()
+                || catalog::root_of(&state, &name).is_some()
+                || catalog::branches::split(&state, &name).is_some()
+        })
     };
     let command = tokens.parse(&state.config_options().sql_parser, is_lance)?;
     clauses::check_command(&command)?;
@@ -102,9 +130,19 @@ async fn dispatch(
             if table.query.is_some() || table.or_replace {
                 require_dml(allowed, "CREATE TABLE that writes or replaces rows")?;
             }
-            Box::pin(tables::create(state, *table)).await?;
+            match table.temporary {
+                true => Box::pin(temporary::create(state, *table)).await?,
+                false => Box::pin(tables::create(state, *table)).await?,
+            }
             None
         }
+        Command::CloneTable(statement) => {
+            require_ddl(allowed, "CREATE TABLE")?;
+            require_dml(allowed, "CREATE TABLE .. CLONE")?;
+            Box::pin(branches::clone_table(&state, *statement)).await?;
+            None
+        }
+        Command::Catalog(command) => Box::pin(schemas::run(&state, *command, allowed)).await?,
         Command::OnTable(name, action) => {
             let name = expressions::table_name(&state, name)?;
             Box::pin(maintenance::run(&state, &name, *action, allowed)).await?
@@ -127,7 +165,11 @@ async fn through_datafusion(
     mut statement: Statement,
     allowed: SQLOptions,
 ) -> Result<DataFrame> {
+    if let Some(row) = Box::pin(show_create::run(&state, &statement)).await? {
+        return context.read_batch(row);
+    }
     relations::open(&mut state, &mut statement).await?;
+    Box::pin(with::resolve(&mut state, &mut statement)).await?;
     #[cfg(feature = "files")]
     Box::pin(crate::files::complete_copy(&state, &mut statement)).await?;
     if let Statement::Statement(inner) = &statement
@@ -138,13 +180,27 @@ async fn through_datafusion(
         let options = LanceOptions::of(state.config_options());
         return context.read_batch(settings::show(&options, &key.value.to_lowercase())?);
     }
+    let evolves_schema = evolution::evolves_schema(&statement);
     let plan = plan(&state, statement).await?;
     allowed.verify_plan(&plan)?;
-    let plan = secrets::hide_in_plan(&state, plan)?;
+    let mut plan = secrets::hide_in_plan(&state, plan)?;
+    if evolves_schema {
+        require_ddl(allowed, dml::SCHEMA_EVOLUTION)?;
+        return Box::pin(evolution::run(context, state, plan)).await;
+    }
     if !matches!(plan, LogicalPlan::Ddl(_) | LogicalPlan::Statement(_)) {
         return stack_guard::frame(state, plan);
     }
     DeepDefinitions::note(&state, limits::check_plan(&plan)?);
+    if let LogicalPlan::Ddl(ddl) = &mut plan {
+        // DataFusion refuses the word, though its views are all temporary.
+        if let DdlStatement::CreateView(view) = ddl {
+            view.temporary = false;
+        }
+        if Box::pin(schemas::run_ddl(&state, ddl)).await? {
+            return empty_frame(context);
+        }
+    }
 
     match &plan {
         LogicalPlan::Ddl(DdlStatement::DropTable(DropTable {
@@ -155,7 +211,7 @@ async fn through_datafusion(
                 return empty_frame(context);
             }
             if *if_exists && let Some(schema) = catalog::lance_schema(&state, name) {
-                schema.folder().clear_remains(name.table(), false).await?;
+                schema.release(name.table()).await?;
             }
             if catalog::is_path(name.table()) && !context.table_exist(name.clone())? {
                 return plan_err!(
@@ -186,14 +242,6 @@ async fn through_datafusion(
                 table.name
             );
         }
-        LogicalPlan::Ddl(DdlStatement::DropCatalogSchema(drop))
-            if drop.cascade && is_lance_schema(&state, &drop.name) =>
-        {
-            return plan_err!(
-                "DROP SCHEMA .. CASCADE is not supported on the Lance folder '{}': it would leave the datasets; use DROP TABLE",
-                drop.name
-            );
-        }
         _ => {}
     }
     let plan = crate::corrections::correct_view(plan)?;
@@ -212,19 +260,13 @@ fn expects_lasting_tables(state: &SessionState) -> bool {
     (tables.iter()).any(|table| catalog::lance_schema(state, table).is_some())
 }
 
-fn is_lance_schema(state: &SessionState, schema: &SchemaReference) -> bool {
-    let table = match schema.clone() {
-        SchemaReference::Bare { schema } => TableReference::partial(schema, ""),
-        SchemaReference::Full { schema, catalog } => TableReference::full(catalog, schema, ""),
-    };
-    catalog::lance_schema(state, &table).is_some()
-}
-
 async fn plan(state: &SessionState, statement: Statement) -> Result<LogicalPlan> {
     let is_row_change = |statement: &Statement| {
-        use ast::Statement::{Delete, Merge, Update};
+        use ast::Statement::{Delete, Insert, Merge, Update};
         matches!(statement, Statement::Statement(inner)
-            if matches!(**inner, Delete(_) | Merge(_) | Update(_)))
+            if matches!(**inner, Delete(_) | Merge(_) | Update(_))
+                || matches!(&**inner, Insert(insert) if dml::has_nested_values(insert))
+                || !dml::LoadClauses::names(inner).is_empty())
     };
     match statement {
         Statement::Statement(statement) => dml::plan_statement(state, *statement).await,

@@ -18,9 +18,9 @@ use datafusion::sql::sqlparser::ast::{
     self, FromTable, Query, TableAlias, TableFactor, TableVersion, Visit, VisitMut, VisitorMut,
 };
 
-use super::functions::{self, SearchedTables};
+use super::functions::{self, ChangesCall, SearchedTables};
 use super::parse::restore_version_clause;
-use super::{clauses, expressions, limits, secrets, versions};
+use super::{clauses, expressions, limits, parameters, schemas, secrets, system_columns, versions};
 use crate::error::without_credentials;
 use crate::{LanceTableProvider, catalog};
 
@@ -30,8 +30,17 @@ pub(super) async fn open(state: &mut SessionState, mut statement: &mut Statement
         clauses::check_explain(explain)?;
         statement = &mut explain.statement;
     }
+    Box::pin(schemas::discover(state, statement)).await?;
+    Box::pin(super::branches::open(state, statement)).await?;
     let references = match statement {
-        Statement::Statement(statement) => References::of(state, statement)?,
+        Statement::Statement(statement) => {
+            if let ast::Statement::Insert(insert) = &mut **statement
+                && let Some(source) = &mut insert.source
+            {
+                parameters::repeat_rows(state, source)?;
+            }
+            References::of(state, statement)?
+        }
         Statement::CopyTo(copy) => {
             clauses::check_copy(state, copy)?;
             match &mut copy.source {
@@ -53,6 +62,7 @@ pub(super) async fn open(state: &mut SessionState, mut statement: &mut Statement
     let References {
         versions,
         searched,
+        changes,
         shows_tables,
         ctes,
         ..
@@ -72,13 +82,15 @@ pub(super) async fn open(state: &mut SessionState, mut statement: &mut Statement
         let table = versions::checkout(state, table, &version).await?;
         old.push((name, version, table));
     }
+    Box::pin(ChangesCall::open(state, changes)).await?;
     let mut tables = SearchedTables::default();
     for name in searched {
         let table = catalog::table_from_text(state, &name).await?;
         tables.0.insert(name, table);
     }
     state.config_mut().set_extension(Arc::new(tables));
-    state.register_relation_planner(Arc::new(OldVersions(old)))
+    state.register_relation_planner(Arc::new(OldVersions(old)))?;
+    Box::pin(system_columns::expose(state, statement)).await
 }
 
 /// The versions and tables to open for a statement.
@@ -86,6 +98,7 @@ struct References<'a> {
     state: &'a SessionState,
     versions: Vec<(TableReference, TableVersion)>,
     searched: HashSet<String>,
+    changes: Vec<ChangesCall>,
     ctes: HashSet<String>,
     shows_tables: bool,
 }
@@ -93,10 +106,12 @@ struct References<'a> {
 impl<'a> References<'a> {
     fn of(state: &'a SessionState, tree: &mut (impl Visit + VisitMut)) -> Result<Self> {
         limits::check_tree(tree)?;
+        parameters::bind(state, tree)?;
         let mut references = Self {
             state,
             versions: Vec::new(),
             searched: HashSet::new(),
+            changes: Vec::new(),
             ctes: HashSet::new(),
             shows_tables: false,
         };
@@ -111,6 +126,7 @@ impl<'a> References<'a> {
     fn collect(&mut self, relation: &mut TableFactor) -> Result<()> {
         restore_version_clause(relation);
         secrets::alias_path(relation);
+        self.changes.extend(ChangesCall::of(self.state, relation));
         let normalize = |ident| expressions::name(self.state, ident);
         self.searched
             .extend(functions::searched_table(relation, &normalize));

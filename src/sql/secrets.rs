@@ -92,7 +92,8 @@ fn gives_credentials(tokens: &[Token]) -> bool {
 /// Whether one statement gives a value to a secret key.
 fn sets_secret(tokens: &[Token]) -> bool {
     // In these, `key = value` is not a comparison or the change of a column.
-    let is_set = tokens.first().map(keyword) == Some(Keyword::SET);
+    let first = tokens.first().map(keyword);
+    let is_set = matches!(first, Some(Keyword::SET | Keyword::ATTACH));
     let mut in_options = false;
     for (at, token) in tokens.iter().enumerate() {
         let Some(next) = tokens.get(at + 1) else {

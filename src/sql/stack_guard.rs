@@ -21,7 +21,7 @@ use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::streaming::PartitionStream;
-use datafusion::prelude::DataFrame;
+use datafusion::prelude::{DataFrame, SQLOptions};
 use futures::TryStreamExt;
 use tokio::runtime::{Builder, Handle, Runtime};
 
@@ -39,16 +39,26 @@ const STACK_BYTES: usize = 256 << 20;
 pub(crate) struct DeepDefinitions(AtomicBool);
 
 impl DeepDefinitions {
-    /// Records the depth of a plan that the session stores.
-    pub(super) fn note(state: &SessionState, depth: usize) {
-        if let Some(found) = state.config().get_extension::<Self>() {
-            found.0.fetch_or(depth > SHALLOW_PLAN, Ordering::Relaxed);
-        }
+    pub(super) fn of(state: &SessionState) -> Arc<Self> {
+        state.config().get_extension().unwrap_or_default()
     }
 
-    pub(super) fn exist(state: &SessionState) -> bool {
-        let found = state.config().get_extension::<Self>();
-        found.is_some_and(|found| found.0.load(Ordering::Relaxed))
+    /// Records the depth of a plan that the session stores, and says whether it is deep.
+    pub(super) fn note(state: &SessionState, depth: usize) -> bool {
+        let is_deep = depth > SHALLOW_PLAN;
+        Self::of(state).0.fetch_or(is_deep, Ordering::Relaxed);
+        is_deep
+    }
+
+    /// Like [`on_stack`]. It looks at each poll, since a statement may come upon a deep persistent view.
+    pub(super) async fn on_stack<T>(&self, depth: usize, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        poll_fn(|context| {
+            let is_deep = self.0.load(Ordering::Relaxed);
+            let depth = if is_deep { usize::MAX } else { depth };
+            with_stack(depth, || work.as_mut().poll(context))
+        })
+        .await
     }
 }
 
@@ -67,10 +77,13 @@ pub(super) async fn on_stack<T>(depth: usize, work: impl Future<Output = T>) -> 
 }
 
 /// Checks `plan` against the limits, and returns a frame that a default stack can collect.
-pub(super) fn frame(state: SessionState, plan: LogicalPlan) -> Result<DataFrame> {
+pub(super) fn frame(mut state: SessionState, plan: LogicalPlan) -> Result<DataFrame> {
     // Wrapping the plan would hide its parameters from `DataFrame::with_param_values`.
     if limits::check_plan(&plan)? <= SHALLOW_PLAN || !plan.get_parameter_names()?.is_empty() {
         return Ok(DataFrame::new(state, plan));
+    }
+    if !only_reads(&plan) {
+        state.config_mut().set_extension(Arc::new(WrapsChange));
     }
     let analyzer = state.analyzer();
     let analyzed = analyzer.execute_and_check(plan.clone(), state.config_options(), |_, _| {})?;
@@ -91,6 +104,24 @@ pub(super) fn frame(state: SessionState, plan: LogicalPlan) -> Result<DataFrame>
     let table = provider_as_source(Arc::new(StreamingTable::try_new(schema, vec![query])?));
     let rows = LogicalPlanBuilder::scan("deep_query", table, None)?.project(columns)?;
     Ok(DataFrame::new(state, rows.build()?))
+}
+
+/// Marks the state of a frame that looks like a query, because its plan is wrapped.
+struct WrapsChange;
+
+fn only_reads(plan: &LogicalPlan) -> bool {
+    let queries = SQLOptions::new()
+        .with_allow_ddl(false)
+        .with_allow_dml(false)
+        .with_allow_statements(false);
+    queries.verify_plan(plan).is_ok()
+}
+
+/// Whether collecting a frame that [`frame`] made would change something.
+pub(super) fn has_effects(frame: &DataFrame) -> bool {
+    let context = frame.task_ctx();
+    let mark = context.session_config().get_extension::<WrapsChange>();
+    mark.is_some() || !only_reads(frame.logical_plan())
 }
 
 /// A runtime with large stacks. The tasks that a plan spawns run on it too.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use arrow::compute::SortOptions;
 use arrow::datatypes::{Field, Schema, SchemaRef};
 use datafusion::catalog::SchemaProvider;
-use datafusion::common::{Column, DFSchema, TableReference, internal_datafusion_err, plan_err};
+use datafusion::common::{Column, DFSchema, TableReference, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{
@@ -29,20 +29,25 @@ use crate::table::{PartitionTerm, TableDefinition};
 
 pub(super) async fn create(mut state: SessionState, table: CreateTable) -> Result<()> {
     let reference = expressions::table_name(&state, table.name.clone())?;
-    let schema = catalog::lance_schema(&state, &reference);
-    let schema =
-        schema.ok_or_else(|| internal_datafusion_err!("the schema of {reference} is gone"))?;
+    let schema = catalog::find_schema(&state, &reference).await?;
+    if catalog::branches::split(&state, &reference).is_some() {
+        return Box::pin(super::branches::replace(state, &reference, table)).await;
+    }
+    let Some(schema) = schema else {
+        return plan_err!("the schema of '{reference}' does not exist; CREATE SCHEMA makes one");
+    };
     let name = reference.table();
-    let uri = schema.folder().table_uri(name)?;
 
-    let registered = schema.registered().table_type(name).await?;
-    if registered.is_some() || schema.folder().contains(name).await? {
+    let is_other = schema.registered().table_exist(name) || schema.has_view(name).await?;
+    if is_other || schema.has_table(name).await? {
         if table.if_not_exists {
             return Ok(());
         } else if !table.or_replace {
             return plan_err!("table '{reference}' already exists");
-        } else if registered.is_some() {
-            return plan_err!("'{reference}' is a view or an external table; drop it first");
+        } else if is_other {
+            return plan_err!(
+                "'{reference}' is a view, or a temporary or external table; drop it first"
+            );
         }
     }
 
@@ -55,25 +60,26 @@ pub(super) async fn create(mut state: SessionState, table: CreateTable) -> Resul
         },
     );
     let (mut definition, rows) = define(&mut state, table).await?;
-    for (key, value) in schema.folder().storage_options() {
+    let place = schema.place(name).await?;
+    for (key, value) in &place.storage_options {
         definition
             .options
             .insert(format!("storage.{key}"), value.clone());
     }
     let plan = WriteTarget {
-        uri,
+        uri: place.uri.clone(),
         definition,
         mode,
     }
     .plan(rows)?;
-    if let Err(error) = stack_guard::frame(state, plan)?.collect().await {
-        let lost_race = if_not_exists && is_taken(&error) && schema.folder().contains(name).await?;
-        if !lost_race {
-            return Err(error);
-        }
+    let created = match stack_guard::frame(state, plan)?.collect().await {
+        Ok(_) => schema.publish(name, &place).await,
+        Err(error) => Err(error),
+    };
+    match created {
+        Err(error) if if_not_exists && is_taken(&error) && schema.has_table(name).await? => Ok(()),
+        created => created,
     }
-    schema.note(name, true);
-    Ok(())
 }
 
 /// Whether a write failed because another had created the table.
@@ -88,7 +94,7 @@ fn is_taken(error: &datafusion::error::DataFusionError) -> bool {
 }
 
 /// The table's definition, and the plan of its first rows.
-async fn define(
+pub(super) async fn define(
     state: &mut SessionState,
     mut table: CreateTable,
 ) -> Result<(TableDefinition, LogicalPlan)> {
@@ -142,6 +148,7 @@ async fn define(
         .map(|key| sort_key(state, key))
         .collect::<Result<_>>()?;
     definition.options = table.options.into_map();
+    super::metadata::declare(&mut definition, table.properties)?;
     Ok((definition, rows))
 }
 
@@ -157,6 +164,10 @@ async fn plan_query(state: &mut SessionState, mut query: Box<ast::Query>) -> Res
     if !has_dot {
         return Ok(rows);
     }
+    let _ = ast::visit_expressions_mut(&mut query, |expr| {
+        super::parse::restore_json_arrow(expr);
+        std::ops::ControlFlow::<()>::Continue(())
+    });
     name_as_written(&mut query.body);
     let mut named = statement(query);
     relations::open(state, &mut named).await?;
@@ -210,6 +221,7 @@ fn primary_key(
         for definition in &column.options {
             match &definition.option {
                 ColumnOption::Null | ColumnOption::NotNull => {}
+                ColumnOption::Comment(_) | ColumnOption::Options(_) => {}
                 ColumnOption::PrimaryKey(_) => {
                     keys.push(vec![expressions::name(state, column.name.clone())])
                 }
@@ -247,7 +259,7 @@ fn column_name(state: &SessionState, expr: &ast::Expr) -> Result<String> {
 fn partition(state: &SessionState, key: Partition) -> PartitionTerm {
     PartitionTerm {
         column: expressions::name(state, key.column),
-        buckets: key.buckets,
+        transform: key.transform,
     }
 }
 
@@ -278,13 +290,16 @@ pub(super) async fn owner(
     state: &SessionState,
     table: &TableReference,
 ) -> Result<Option<Arc<LanceSchema>>> {
-    let Some(schema) = catalog::lance_schema(state, table) else {
+    let Some(schema) = catalog::find_schema(state, table).await? else {
         return Ok(None);
     };
     let name = table.table();
     match schema.registered().table_type(name).await? {
-        Some(TableType::View) => plan_err!("'{table}' is a view; use DROP VIEW"),
-        Some(_) => Ok(None),
-        None => Ok(schema.folder().contains(name).await?.then_some(schema)),
+        Some(TableType::View) => {}
+        Some(_) => return Ok(None),
+        None if schema.has_table(name).await? => return Ok(Some(schema)),
+        None if schema.has_view(name).await? => {}
+        None => return Ok(None),
     }
+    plan_err!("'{table}' is a view; use DROP VIEW")
 }

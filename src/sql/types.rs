@@ -28,6 +28,12 @@ pub(super) fn check_sql_row<'a>(types: impl Iterator<Item = &'a ast::DataType>) 
     within_limit(items?).map(drop)
 }
 
+/// Like [`check_sql_row`].
+pub(super) fn check_arrow_row<'a>(types: impl Iterator<Item = &'a DataType>) -> Result<()> {
+    let items: Result<u64> = types.map(|column| arrow_items(column, 0)).sum();
+    within_limit(items?).map(drop)
+}
+
 /// Checks a type as `arrow_cast` takes it. One that does not parse is left to DataFusion.
 pub(super) fn check_arrow_type(text: &str) -> Result<()> {
     let parts = text.matches('(').count();
@@ -51,6 +57,12 @@ fn sql_items(data_type: &ast::DataType, depth: usize) -> Result<u64> {
         return Err(type_too_deep());
     }
     within_limit(match data_type {
+        // DataFusion 54 loses the metadata of a constant list's items.
+        ast::DataType::Array(
+            ArrayElemTypeDef::SquareBracket(item, _) | ArrayElemTypeDef::AngleBracket(item),
+        ) if matches!(**item, ast::DataType::JSON | ast::DataType::JSONB) => {
+            return not_impl_err!("a list of JSON is not supported; a JSON value can be an array");
+        }
         ast::DataType::Array(ArrayElemTypeDef::SquareBracket(item, Some(size))) => {
             sql_items(item, depth + 1)?.max(1).saturating_mul(*size)
         }
@@ -73,6 +85,9 @@ fn sql_items(data_type: &ast::DataType, depth: usize) -> Result<u64> {
                 items += sql_items(field_type, depth + 1)?;
             }
             items
+        }
+        ast::DataType::Blob(_) if depth > 0 => {
+            return not_impl_err!("BLOB inside a struct or list is not supported; write BYTEA");
         }
         ast::DataType::Float(
             ExactNumberInfo::Precision(bits) | ExactNumberInfo::PrecisionAndScale(bits, _),

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use arrow::datatypes::Field;
 use futures::future::join_all;
 use lance::Dataset;
-use lance_io::object_store::ObjectStore;
 use lance_object_store::ObjectMeta;
 use lance_object_store::path::Path;
 use lance_table::format::DataFile;
 use tokio::sync::Mutex;
 
 use super::column::{ColumnStats, FileIdentity};
-use super::store::{self, PackReader, ReadError};
+use super::inherited::{PackFolder, bases_with_packs};
+use super::store::{PackReader, ReadError};
 use crate::table::{ColumnLocation, FragmentSize, StoredColumn};
 
 /// How often to list again when a pack was merged away between listing and reading.
@@ -29,8 +29,8 @@ pub(crate) struct StatsCache(Mutex<CacheState>);
 struct CacheState {
     /// By column index and file name.
     columns: HashMap<u32, HashMap<String, Vec<Arc<ColumnStats>>>>,
-    /// `None` for a pack that cannot be read.
-    packs: HashMap<Path, Option<PackReader>>,
+    /// By the base that they are in. `None` for a pack that cannot be read.
+    packs: HashMap<Option<u32>, HashMap<Path, Option<PackReader>>>,
 }
 
 impl StatsCache {
@@ -43,13 +43,15 @@ impl StatsCache {
         columns: &[StoredColumn],
     ) -> Vec<FragmentStats> {
         let mut state = self.0.lock().await;
-        let (found, missing) = state.look_up(dataset, sizes, columns);
-        if missing.is_empty() {
-            return found;
-        }
-        let missing: Vec<_> = missing.into_iter().collect();
-        if let Err(error) = state.read_packs(dataset, &missing).await {
-            log::warn!("scanning without statistics: {error}");
+        for base in bases_with_packs(dataset) {
+            let (found, missing) = state.look_up(dataset, sizes, columns);
+            if missing.is_empty() {
+                return found;
+            }
+            let missing: Vec<_> = missing.into_iter().collect();
+            if let Err(error) = state.read_packs(dataset, base, &missing).await {
+                log::warn!("scanning without statistics: {error}");
+            }
         }
         state.look_up(dataset, sizes, columns).0
     }
@@ -112,18 +114,20 @@ impl CacheState {
     async fn read_packs(
         &mut self,
         dataset: &Dataset,
+        base: Option<u32>,
         slots: &[u32],
     ) -> datafusion::error::Result<()> {
-        let (store, root) = store::folder_of(dataset).await?;
+        let folder = PackFolder::of(dataset, base).await?;
         for _ in 0..MAX_LISTINGS {
-            let listed = store::list(&store, &root).await?;
+            let listed = folder.list().await?;
             // Taken out while in use: if this future is dropped, the packs are read afresh.
-            let mut known = std::mem::take(&mut self.packs);
+            let mut known = self.packs.remove(&base).unwrap_or_default();
+            let mut packs = HashMap::new();
             let mut reads = Vec::new();
             for meta in &listed {
                 match known.remove(&meta.location) {
-                    Some(None) => drop(self.packs.insert(meta.location.clone(), None)),
-                    reader => reads.push(read_pack(&store, meta, reader.flatten(), slots)),
+                    Some(None) => drop(packs.insert(meta.location.clone(), None)),
+                    reader => reads.push(read_pack(&folder, meta, reader.flatten(), slots)),
                 }
             }
             let mut was_merged_away = false;
@@ -131,15 +135,16 @@ impl CacheState {
                 match read {
                     Ok((reader, columns)) => {
                         self.insert(columns);
-                        self.packs.insert(path, Some(reader));
+                        packs.insert(path, Some(reader));
                     }
-                    Err(ReadError::Unreadable) => drop(self.packs.insert(path, None)),
+                    Err(ReadError::Unreadable) => drop(packs.insert(path, None)),
                     Err(ReadError::Store(lance_object_store::Error::NotFound { .. })) => {
                         was_merged_away = true
                     }
                     Err(ReadError::Store(error)) => log::warn!("could not read {path}: {error}"),
                 }
             }
+            self.packs.insert(base, packs);
             if !was_merged_away {
                 break;
             }
@@ -161,7 +166,7 @@ impl CacheState {
 type PackColumns = (PackReader, Vec<(u32, ColumnStats)>);
 
 async fn read_pack(
-    store: &ObjectStore,
+    folder: &PackFolder,
     meta: &ObjectMeta,
     reader: Option<PackReader>,
     slots: &[u32],
@@ -169,9 +174,9 @@ async fn read_pack(
     let read = async {
         let mut reader = match reader {
             Some(reader) => reader,
-            None => PackReader::open(store, meta).await?,
+            None => PackReader::open(folder, meta).await?,
         };
-        let columns = reader.take_columns(store, slots).await?;
+        let columns = reader.take_columns(&folder.store, slots).await?;
         Ok((reader, columns))
     };
     (meta.location.clone(), read.await)

@@ -10,7 +10,6 @@ use datafusion::common::exec_err;
 use datafusion::error::Result;
 use futures::future::join_all;
 use lance::Dataset;
-use lance_io::object_store::ObjectStore;
 use lance_object_store::ObjectMeta;
 use lance_object_store::path::Path;
 use lance_table::format::{DataFile, Fragment};
@@ -20,8 +19,9 @@ use tokio::sync::Mutex;
 use super::bound::Bound;
 use super::collect::FileStats;
 use super::column::{ColumnStats, FileIdentity};
+use super::inherited::{PackFolder, bases_with_packs};
 use super::min_max::MinMax;
-use super::store::{self, PackReader, ReadError};
+use super::store::{PackReader, ReadError};
 use super::zone::{ZONE_ROWS, Zone, zone_rows};
 use crate::error::{At, without_credentials};
 use crate::format::blob_files::BlobFile;
@@ -95,6 +95,19 @@ pub(super) fn takes_precedence(known: &ColumnStats, other: &ColumnStats) -> bool
     time(known).is_some_and(|known| time(other).is_none_or(|other| known <= other))
 }
 
+/// The entry `column` from a pack in `pack_base`, for a copy of its file and blobs in no base.
+pub(super) fn for_copy(column: &ColumnStats, pack_base: Option<u32>) -> Option<ColumnStats> {
+    let mut entry = ChecksumEntry::of_column(column)?;
+    for blob in &mut entry.blobs {
+        // A descriptor that names another base than that of its data file still does in the copy.
+        blob.base = blob
+            .base
+            .or(pack_base)
+            .filter(|id| Some(*id) != column.file.base);
+    }
+    Some(entry.to_column(&column.file))
+}
+
 impl FileStats {
     /// Adds the checksums of the data file at `path`, and of the blob files that were written with
     /// it. `root` is the folder of their base.
@@ -132,7 +145,7 @@ impl FileStats {
 /// The checksums in a table's packs.
 #[derive(Debug, Default)]
 pub(super) struct RecordedChecksums {
-    packs_read: HashSet<Path>,
+    packs_read: HashSet<(Option<u32>, Path)>,
     /// By base and name.
     files: HashMap<(Option<u32>, String), Recorded>,
     /// Compaction can pass a blob file on to a new data file, so these are not kept by data file.
@@ -158,21 +171,30 @@ impl RecordedChecksums {
     /// Reads new packs, unless every data file of this version has a checksum. Unlike statistics,
     /// checksums are not optional to whoever asks for them, so a failing store is an error.
     pub(super) async fn load(&mut self, dataset: &Dataset) -> Result<()> {
-        let (store, root) = store::folder_of(dataset).await?;
+        for base in bases_with_packs(dataset) {
+            self.load_from(dataset, base).await?;
+        }
+        Ok(())
+    }
+
+    async fn load_from(&mut self, dataset: &Dataset, base: Option<u32>) -> Result<()> {
         for _ in 0..MAX_LISTINGS {
             if self.count_missing(dataset) == 0 {
                 return Ok(());
             }
-            let mut packs = store::list(&store, &root).await?;
-            packs.retain(|pack| !self.packs_read.contains(&pack.location));
+            let folder = PackFolder::of(dataset, base).await?;
+            let mut packs = folder.list().await?;
+            packs.retain(|pack| !self.packs_read.contains(&(base, pack.location.clone())));
             let mut reads = Vec::new();
             for pack in &packs {
-                reads.push(read_pack(&store, pack));
+                reads.push(read_pack(&folder, pack));
             }
             let mut was_merged_away = false;
             for (pack, read) in packs.iter().zip(join_all(reads).await) {
                 match read {
-                    Ok(columns) => columns.iter().for_each(|(_, column)| self.insert(column)),
+                    Ok(columns) => columns
+                        .iter()
+                        .for_each(|(_, column)| self.insert(column, base)),
                     Err(ReadError::Unreadable) => log::warn!("cannot decode {}", pack.location),
                     Err(ReadError::Store(lance_object_store::Error::NotFound { .. })) => {
                         was_merged_away = true;
@@ -181,7 +203,7 @@ impl RecordedChecksums {
                         return Err(lance::Error::from(error)).at(&pack.location);
                     }
                 }
-                self.packs_read.insert(pack.location.clone());
+                self.packs_read.insert((base, pack.location.clone()));
             }
             if !was_merged_away {
                 return Ok(());
@@ -196,7 +218,8 @@ impl RecordedChecksums {
         )
     }
 
-    fn insert(&mut self, column: &ColumnStats) {
+    /// `column` is from a pack in `pack_base`.
+    fn insert(&mut self, column: &ColumnStats, pack_base: Option<u32>) {
         fn keep_earliest<K: Eq + std::hash::Hash>(
             known: &mut HashMap<K, Recorded>,
             key: K,
@@ -217,6 +240,7 @@ impl RecordedChecksums {
         );
         keep_earliest(&mut self.files, key, at, entry.file);
         for BlobEntry { path, base, file } in entry.blobs {
+            let base = base.or(pack_base);
             keep_earliest(&mut self.blobs, BlobFile { base, path }, at, file);
         }
     }
@@ -249,11 +273,11 @@ fn data_files(dataset: &Dataset) -> impl Iterator<Item = &DataFile> {
 }
 
 async fn read_pack(
-    store: &ObjectStore,
+    folder: &PackFolder,
     pack: &ObjectMeta,
 ) -> Result<Vec<(u32, ColumnStats)>, ReadError> {
-    let mut reader = PackReader::open(store, pack).await?;
-    reader.take_columns(store, &[CHECKSUM_SLOT]).await
+    let mut reader = PackReader::open(folder, pack).await?;
+    reader.take_columns(&folder.store, &[CHECKSUM_SLOT]).await
 }
 
 /// The checksums of one table that are in memory.

@@ -19,6 +19,7 @@ use lance_object_store::{ObjectMeta, ObjectStoreExt};
 use super::checksums::{CHECKSUM_SLOT, takes_precedence};
 use super::collect::FileStats;
 use super::column::{ColumnStats, FileIdentity};
+use super::inherited::PackFolder;
 use super::pack::{self, Directory, Section, Unreadable};
 use crate::error::At;
 
@@ -179,7 +180,8 @@ pub(super) struct PackReader {
 }
 
 impl PackReader {
-    pub(super) async fn open(store: &ObjectStore, meta: &ObjectMeta) -> Result<Self, ReadError> {
+    pub(super) async fn open(folder: &PackFolder, meta: &ObjectMeta) -> Result<Self, ReadError> {
+        let store = &folder.store;
         let mut pack = Self {
             meta: meta.clone(),
             head: Bytes::new(),
@@ -190,8 +192,14 @@ impl PackReader {
         let header = Section::of_directory(&pack.head)?;
         pack.directory = header.directory(&pack.read(store, header.range()).await?)?;
         let files = pack.directory.files;
-        pack.files = files.files(&pack.read(store, files.range()).await?)?;
+        let files = files.files(&pack.read(store, files.range()).await?)?;
+        pack.files = files.into_iter().map(|file| folder.locate(file)).collect();
         Ok(pack)
+    }
+
+    /// The columns not read yet.
+    pub(super) fn slots(&self) -> Vec<u32> {
+        self.directory.columns.keys().copied().collect()
     }
 
     /// Those of `slots` that no earlier call returned. A damaged column is left out.

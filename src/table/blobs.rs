@@ -5,14 +5,21 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, FieldRef, Schema};
-use lance_arrow::FieldExt;
+use arrow::array::{Array, AsArray, StructArray};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, UInt8Type};
+use lance_arrow::{BLOB_META_KEY, FieldExt};
 use lance_core::datatypes::{
-    BLOB_V2_LOGICAL_FIELDS, BlobV2Layout, Field as LanceField, Schema as LanceSchema,
+    BLOB_V2_LOGICAL_FIELDS, BlobKind, BlobV2Layout, Field as LanceField, Schema as LanceSchema,
 };
 
 pub(crate) const DESCRIPTOR_ONLY: &str = "SQL has only the descriptor of a blob inside a struct or \
      list, so it cannot copy that blob; leave the column out";
+
+/// A field of the SQL type `BLOB`.
+pub(crate) fn blob_field(name: &str) -> Field {
+    let mark = (BLOB_META_KEY.to_owned(), "true".to_owned());
+    Field::new(name, DataType::LargeBinary, true).with_metadata([mark].into())
+}
 
 /// Whether `field` is a 2.2 blob or has one inside. Older blobs are plain bytes to a writer.
 pub(crate) fn holds_blobs(field: &LanceField) -> bool {
@@ -22,6 +29,14 @@ pub(crate) fn holds_blobs(field: &LanceField) -> bool {
 pub(crate) fn is_blob_descriptor(data_type: &DataType) -> bool {
     matches!(data_type, DataType::Struct(fields)
         if BlobV2Layout::classify(fields) == Some(BlobV2Layout::Descriptor))
+}
+
+/// Whether a blob is a reference to an external object.
+pub(crate) fn is_reference(descriptors: &StructArray, row: usize) -> bool {
+    let kinds = descriptors.column_by_name("kind");
+    let kinds = kinds.and_then(|kinds| kinds.as_primitive_opt::<UInt8Type>());
+    descriptors.is_valid(row)
+        && kinds.is_some_and(|kinds| kinds.value(row) == BlobKind::External as u8)
 }
 
 /// The types that a table's files are written from. Every blob has a `position` and a `size`, which

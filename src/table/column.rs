@@ -11,6 +11,8 @@ pub(crate) struct StoredColumn {
     pub(crate) field: LanceField,
     /// The field ids of the whole top-level column.
     pub(crate) family: Vec<i32>,
+    /// Whether it can be read without the other fields of the structs around it.
+    is_separate: bool,
     /// Whether it is stored as exactly one column of a file, with one value for each row.
     is_leaf: bool,
 }
@@ -21,7 +23,7 @@ pub(crate) enum ColumnLocation<'a> {
     File { file: &'a DataFile, slot: u32 },
     /// It was added later, so every value is NULL.
     Absent,
-    /// It is nested, a blob or changed by an overlay: only Lance's reader can assemble it.
+    /// It is nested, a blob or changed by an overlay: it has to be assembled.
     Composite,
 }
 
@@ -36,16 +38,20 @@ impl StoredColumn {
 
     fn within(top: &LanceField, path: &[String]) -> Option<Self> {
         let mut field = top;
-        let mut is_leaf = true;
+        let mut is_separate = true;
         for name in path.iter().skip(1) {
-            is_leaf &= !field.is_packed_struct() && !field.is_blob();
+            is_separate &= !field.is_packed_struct() && !field.is_blob();
             field = field.children.iter().find(|child| &child.name == name)?;
         }
-        is_leaf &= field.children.is_empty() && !field.is_blob() && !field.logical_type.is_struct();
+        let is_leaf = is_separate
+            && field.children.is_empty()
+            && !field.is_blob()
+            && !field.logical_type.is_struct();
         Some(Self {
             path: path.to_vec(),
             field: field.clone(),
             family: subtree_ids(top),
+            is_separate,
             is_leaf,
         })
     }
@@ -68,6 +74,15 @@ impl StoredColumn {
             return ColumnLocation::Composite;
         }
         self.locate_under_overlays(fragment)
+    }
+
+    /// The one file that all of the column's values come from, and which has them apart from others.
+    pub(crate) fn only_file<'a>(&self, fragment: &'a Fragment) -> Option<&'a DataFile> {
+        let mut overlays = fragment.overlays.iter();
+        let is_overlaid = overlays.any(|overlay| self.has_part_in(&overlay.data_file));
+        let mut files = fragment.files.iter().filter(|file| self.has_part_in(file));
+        let file = files.next()?;
+        (self.is_separate && !is_overlaid && files.next().is_none()).then_some(file)
     }
 
     pub(crate) fn locate_under_overlays<'a>(&self, fragment: &'a Fragment) -> ColumnLocation<'a> {

@@ -1,18 +1,21 @@
 //! Chooses the version of a dataset that a query reads.
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::Session;
 use datafusion::common::{plan_datafusion_err, plan_err};
 use datafusion::error::{DataFusionError, Result};
 use lance::Dataset;
+use lance::dataset::refs::MAIN_BRANCH;
 use parking_lot::Mutex;
 
+use super::dependents::read_branch;
 use super::query::{Queries, QueryGuard};
 use super::schema::sql_field;
 use super::snapshot::{Snapshot, TableIdentity};
+use super::stores::{Location, check_branch_name};
 use crate::error::{At, Error, without_credentials};
 
 /// The version of a dataset that a table shows.
@@ -46,6 +49,8 @@ struct Shared {
     /// Refreshing from here spares reading a manifest that has not changed.
     newest: Mutex<Snapshot>,
     queries: Queries,
+    /// Why its catalog lets nobody here write to it.
+    read_only: OnceLock<&'static str>,
 }
 
 fn sql_schema(dataset: &Dataset, string_views: bool) -> SchemaRef {
@@ -61,6 +66,7 @@ impl Table {
         let shared = Shared {
             newest: Mutex::new(opened.clone()),
             queries: Queries::default(),
+            read_only: OnceLock::new(),
         };
         Self {
             schema: sql_schema(&opened.dataset, string_views),
@@ -87,6 +93,22 @@ impl Table {
                 .at(self.uri())?,
         };
         Ok(self.reopened(self.opened.checked_out(found).await, true))
+    }
+
+    /// Fails unless the table has the branch `name`.
+    pub(crate) async fn check_branch(&self, name: &str) -> Result<()> {
+        let main = Location::of_main(self.opened()).await?;
+        let uri = without_credentials(&main.uri);
+        if self.pinned {
+            return plan_err!("{uri} is pinned to a version, so it has no branches");
+        }
+        if name != MAIN_BRANCH {
+            check_branch_name(name)?;
+            if read_branch(&main, name).await?.is_none() {
+                return plan_err!("{uri} has no branch '{name}'; SHOW BRANCHES lists what it has");
+            }
+        }
+        Ok(())
     }
 
     /// The table pinned to `dataset`, a version of it that the caller has open.
@@ -142,7 +164,19 @@ impl Table {
         self.pinned
     }
 
+    pub(crate) fn forbid_writes(&self, reason: &'static str) {
+        self.shared.read_only.get_or_init(|| reason);
+    }
+
+    pub(crate) fn read_only_reason(&self) -> Option<&'static str> {
+        self.shared.read_only.get().copied()
+    }
+
     pub(crate) fn check_writable(&self) -> Result<()> {
+        if let Some(reason) = self.read_only_reason() {
+            let uri = without_credentials(self.uri());
+            return plan_err!("{uri} is read-only here: {reason}");
+        }
         if self.pinned {
             let uri = without_credentials(self.uri());
             return plan_err!("{uri} is pinned to a version, so it is read-only");

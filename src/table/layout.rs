@@ -5,85 +5,59 @@
 //! nothing but statistics, so fragments that ignore it are still read correctly.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::{Result, plan_datafusion_err, plan_err};
 use datafusion::sql::planner::IdentNormalizer;
-use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, FunctionArguments};
+use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::GenericDialect;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 use serde::{Deserialize, Serialize};
 
-use super::bucket::{bucket_of, can_bucket};
+use super::transform::Transform;
 
 pub(crate) const LAYOUT_KEY: &str = "datafusion-lance:layout";
 const FORMAT_VERSION: u32 = 1;
-const EXPECTED_TERM: &str = "give a column, or bucket(n, column) with n above 0";
+/// That of a column with a transform, which a reader of version 1 would partition by its values.
+const TRANSFORM_VERSION: u32 = 2;
 
 /// Columns are positions among the table's top-level fields.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Layout {
-    pub(crate) partitions: Vec<usize>,
+    /// The terms other than a bucket.
+    pub(crate) partitions: Vec<(usize, Transform)>,
     /// A column and its number of buckets.
     pub(crate) bucket: Option<(usize, u32)>,
     pub(crate) order: Vec<(usize, SortOptions)>,
 }
 
-/// One term of `PARTITIONED BY`: a column, or `bucket(buckets, column)`.
+/// One term of `PARTITIONED BY`: a column, or a transform of one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PartitionTerm {
     pub(crate) column: String,
-    pub(crate) buckets: Option<u64>,
+    pub(crate) transform: Transform,
 }
 
 impl PartitionTerm {
-    pub(crate) fn column(column: String) -> Self {
-        let buckets = None;
-        Self { column, buckets }
-    }
-
     /// Reads a term that DataFusion passes on as text. The exact name of a column comes first.
     pub(crate) fn from_text(text: &str, schema: &Schema) -> Result<Self> {
-        match parse(text, |parser| parser.parse_expr()) {
-            Ok(term @ (ast::Expr::Identifier(_) | ast::Expr::Function(_)))
-                if schema.index_of(text).is_err() =>
-            {
-                Self::from_expr(&term)
-            }
-            _ => Ok(Self::column(text.to_owned())),
+        let parsed = parse(text, Self::parse);
+        if schema.index_of(text).is_err() && (parsed.is_ok() || text.contains('(')) {
+            return parsed;
         }
+        Ok(Self {
+            column: text.to_owned(),
+            transform: Transform::Identity,
+        })
     }
 
-    fn from_expr(term: &ast::Expr) -> Result<Self> {
-        if let ast::Expr::Identifier(name) = term {
-            return Ok(Self::column(normalized(name)));
-        }
-        if let ast::Expr::Function(function) = term
-            && function.name.to_string().eq_ignore_ascii_case("bucket")
-            && let FunctionArguments::List(list) = &function.args
-            && let [FunctionArg::Unnamed(count), FunctionArg::Unnamed(column)] = &list.args[..]
-            && let FunctionArgExpr::Expr(ast::Expr::Identifier(name)) = column
-            && let Ok(count) = count.to_string().parse()
-        {
-            let (column, buckets) = (normalized(name), Some(count));
-            return Ok(Self { column, buckets });
-        }
-        plan_err!("cannot partition by {term}: {EXPECTED_TERM}")
-    }
-
-    fn bucket_count(&self) -> Result<Option<u32>> {
-        let checked = |count: u64| match i32::try_from(count) {
-            Ok(count @ 1..) => Ok(count.unsigned_abs()),
-            _ => plan_err!(
-                "cannot partition by bucket({count}, {}): {EXPECTED_TERM}",
-                self.column
-            ),
-        };
-        self.buckets.map(checked).transpose()
+    fn parse(parser: &mut Parser) -> Result<Self, ParserError> {
+        let (transform, column) = Transform::parse(parser)?;
+        let column = normalized(&column);
+        Ok(Self { column, transform })
     }
 }
 
@@ -93,6 +67,8 @@ struct Role {
     version: u32,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     partition: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    transform: Option<Transform>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     buckets: Option<u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -115,21 +91,30 @@ impl Layout {
     ) -> Result<Self> {
         let mut layout = Self::default();
         for term in terms {
-            let (name, buckets) = (&term.column, term.bucket_count()?);
+            let name = &term.column;
             let column = column_named(schema, name, "partition by")?;
             let data_type = schema.field(column).data_type();
-            match buckets {
-                None if layout.partitions.contains(&column) => {
-                    return plan_err!("column \"{name}\" is listed twice in PARTITIONED BY");
-                }
-                None => layout.partitions.push(column),
-                Some(_) if layout.bucket.is_some() => {
+            let fits = term.transform.accepts(data_type);
+            match term.transform {
+                Transform::Bucket(_) if layout.bucket.is_some() => {
                     return plan_err!("a table can have only one bucket(..) term");
                 }
-                Some(_) if !can_bucket(data_type) => {
+                Transform::Bucket(_) if !fits => {
                     return plan_err!("cannot bucket by column \"{name}\" of type {data_type}");
                 }
-                Some(count) => layout.bucket = Some((column, count)),
+                Transform::Bucket(count) => layout.bucket = Some((column, count)),
+                transform if !fits => {
+                    let term = transform.term(name);
+                    return plan_err!(
+                        "cannot partition by {term}: its column is of type {data_type}"
+                    );
+                }
+                _ if layout.partitions.iter().any(|(other, _)| *other == column) => {
+                    return plan_err!(
+                        "column \"{name}\" is listed twice in PARTITIONED BY; keep the finer term"
+                    );
+                }
+                transform => layout.partitions.push((column, transform)),
             }
         }
         for (name, options) in order {
@@ -152,26 +137,30 @@ impl Layout {
                 continue;
             };
             let role = serde_json::from_str::<Role>(text).ok();
-            let Some(role) = role.filter(|role| role.version == FORMAT_VERSION) else {
+            let is_known = |role: &Role| matches!(role.version, FORMAT_VERSION | TRANSFORM_VERSION);
+            let Some(role) = role.filter(is_known) else {
                 return plan_err!(
                     "column \"{}\" has a layout that this release cannot write: {text}",
                     field.name()
                 );
             };
-            partitions.extend(role.partition.map(|position| (position, column)));
+            // A term lapses if its column is given a type that it cannot take.
+            let fits = |transform: Transform| transform.accepts(field.data_type());
+            let transform = role.transform.unwrap_or(Transform::Identity);
+            let position = role.partition.filter(|_| fits(transform));
+            partitions.extend(position.map(|position| (position, (column, transform))));
             order.extend(role.order.map(|sort| {
                 let options = SortOptions::new(sort.descending, sort.nulls_first);
                 (sort.position, (column, options))
             }));
-            let count = role.buckets.filter(|count| *count > 0);
-            if let Some(count) = count.filter(|_| can_bucket(field.data_type())) {
+            if let Some(count) = role.buckets.filter(|count| fits(Transform::Bucket(*count))) {
                 bucket = Some((column, count));
             }
         }
-        partitions.sort_unstable();
+        partitions.sort_by_key(|(position, _)| *position);
         order.sort_unstable();
         Ok(Self {
-            partitions: partitions.into_iter().map(|(_, column)| column).collect(),
+            partitions: partitions.into_iter().map(|(_, term)| term).collect(),
             bucket,
             order: order.into_iter().map(|(_, key)| key).collect(),
         })
@@ -180,8 +169,10 @@ impl Layout {
     /// Stores this layout in `fields`, in place of any other.
     pub(crate) fn store(&self, fields: &mut [Field]) -> Result<()> {
         let mut roles: HashMap<usize, Role> = HashMap::new();
-        for (position, column) in self.partitions.iter().enumerate() {
-            roles.entry(*column).or_default().partition = Some(position);
+        for (position, (column, transform)) in self.partitions.iter().enumerate() {
+            let role = roles.entry(*column).or_default();
+            role.partition = Some(position);
+            role.transform = Some(*transform).filter(|it| *it != Transform::Identity);
         }
         if let Some((column, count)) = self.bucket {
             roles.entry(column).or_default().buckets = Some(count);
@@ -196,12 +187,21 @@ impl Layout {
         for (column, field) in fields.iter_mut().enumerate() {
             field.metadata_mut().remove(LAYOUT_KEY);
             if let Some(mut role) = roles.remove(&column) {
-                role.version = FORMAT_VERSION;
+                role.version = role.transform.map_or(FORMAT_VERSION, |_| TRANSFORM_VERSION);
                 let text = serde_json::to_string(&role).map_err(|e| plan_datafusion_err!("{e}"))?;
                 field.metadata_mut().insert(LAYOUT_KEY.to_owned(), text);
             }
         }
         Ok(())
+    }
+
+    /// The terms of `PARTITIONED BY`. The bucket, if there is one, comes last.
+    pub(crate) fn terms(&self) -> impl Iterator<Item = (usize, Transform)> {
+        self.partitions.iter().copied().chain(self.bucket_term())
+    }
+
+    fn bucket_term(&self) -> Option<(usize, Transform)> {
+        (self.bucket).map(|(column, count)| (column, Transform::Bucket(count)))
     }
 
     pub(crate) fn is_partitioned(&self) -> bool {
@@ -229,7 +229,7 @@ impl Layout {
             partitions: self
                 .partitions
                 .iter()
-                .map(|column| place(*column))
+                .map(|(column, transform)| (place(*column), *transform))
                 .collect(),
             bucket: self.bucket.map(|(column, count)| (place(column), count)),
             order: self
@@ -243,12 +243,9 @@ impl Layout {
 
     /// The values that rows of one fragment share. The bucket, if there is one, comes first.
     pub(crate) fn keys(&self, batch: &RecordBatch) -> Result<Vec<ArrayRef>> {
-        let mut keys: Vec<ArrayRef> = Vec::with_capacity(self.partitions.len() + 1);
-        if let Some((column, count)) = self.bucket {
-            keys.push(Arc::new(bucket_of(batch.column(column), count)?));
-        }
-        keys.extend(self.partitions.iter().map(|c| Arc::clone(batch.column(*c))));
-        Ok(keys)
+        let terms = (self.bucket_term().into_iter()).chain(self.partitions.iter().copied());
+        let keys = terms.map(|(column, transform)| transform.apply(batch.column(column)));
+        keys.collect()
     }
 }
 
@@ -257,12 +254,11 @@ pub(crate) fn column_named(schema: &Schema, name: &str, purpose: &str) -> Result
     found.map_err(|_| plan_datafusion_err!("cannot {purpose} \"{name}\": there is no such column"))
 }
 
-/// Parses `a, bucket(16, id)`.
+/// Parses `a, day(ts), bucket(16, id)`.
 pub(crate) fn parse_terms(list: &str) -> Result<Vec<PartitionTerm>> {
-    let terms = parse(list, |parser| {
-        parser.parse_comma_separated(Parser::parse_expr)
-    })?;
-    terms.iter().map(PartitionTerm::from_expr).collect()
+    parse(list, |parser| {
+        parser.parse_comma_separated(PartitionTerm::parse)
+    })
 }
 
 /// Parses `a, b DESC NULLS LAST`, with SQL's defaults for NULLs.

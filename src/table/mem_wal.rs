@@ -17,11 +17,15 @@ use crate::error::{At, without_credentials};
 pub(crate) enum Unsupported {
     /// An overwrite or `TRUNCATE`.
     ReplaceRows,
+    ReplaceWhere,
     Restore,
     /// A new column with values, or a new type for a column.
     ComputeColumn,
     SetNotNull,
+    AddKey,
     RenameKey,
+    /// A branch or a clone.
+    Clone,
 }
 
 /// Fails if `table` has a MemWAL.
@@ -32,6 +36,7 @@ pub(crate) async fn refuse(table: &Dataset, change: Unsupported) -> Result<()> {
     }
     let (action, reason) = match change {
         Unsupported::ReplaceRows => ("replace all rows", "the rows in the log would remain"),
+        Unsupported::ReplaceWhere => ("run REPLACE WHERE", "the rows in the log would remain"),
         Unsupported::Restore => (
             "restore a version",
             "the record of which logged rows are in the table would go back too",
@@ -41,6 +46,8 @@ pub(crate) async fn refuse(table: &Dataset, change: Unsupported) -> Result<()> {
             "the rows in the log would have no value for it",
         ),
         Unsupported::SetNotNull => ("make a column NOT NULL", "the log may hold NULLs"),
+        Unsupported::Clone => ("branch or clone", "the rows in the log would be missing"),
+        Unsupported::AddKey => ("add a PRIMARY KEY", "the log may hold a key twice"),
         Unsupported::RenameKey => ("rename a key column", "writers of the log use its name"),
     };
     let uri = without_credentials(uri);
@@ -66,6 +73,11 @@ pub(crate) async fn check(latest: &Dataset, operation: &Operation) -> Result<()>
 fn column_change(before: &Schema, after: &Schema) -> Option<Unsupported> {
     after.fields.iter().find_map(|new| {
         let old = before.fields.iter().find(|old| old.id == new.id);
+        if new.is_unenforced_primary_key()
+            && old.is_some_and(|old| !old.is_unenforced_primary_key())
+        {
+            return Some(Unsupported::AddKey);
+        }
         if !new.nullable && old.is_none_or(|old| old.nullable) {
             return Some(Unsupported::SetNotNull);
         }

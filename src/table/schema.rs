@@ -55,6 +55,8 @@ pub(crate) fn sql_field(stored: &LanceField, string_views: bool) -> Field {
         key.starts_with("datafusion-lance:") || key.starts_with(LANCE_UNENFORCED_PRIMARY_KEY)
     };
     field.metadata_mut().retain(|key, _| !is_of_table(key));
+    // DataFusion would pass a comment on to the values that are computed from the column.
+    field.metadata_mut().remove(crate::options::COMMENT_KEY);
     field
 }
 

@@ -18,8 +18,14 @@ use crate::error::without_credentials;
 
 /// The config key of a table's id. Every Lance writer carries the config on to the next version.
 pub(crate) const TABLE_ID_KEY: &str = "datafusion-lance:table-id";
+/// The config key of the branch that the id belongs to. Absent on the main branch.
+pub(crate) const BRANCH_KEY: &str = "datafusion-lance:branch";
 
 pub(crate) fn table_id(dataset: &Dataset) -> Option<u128> {
+    // A branch that another tool made has the id of its parent, as will the next of that name.
+    if dataset.config().get(BRANCH_KEY) != dataset.manifest.branch.as_ref() {
+        return None;
+    }
     let id = Uuid::parse_str(dataset.config().get(TABLE_ID_KEY)?);
     id.ok().map(|id| id.as_u128())
 }
@@ -108,7 +114,8 @@ impl Snapshot {
 
     /// `dataset`, which was checked out from this snapshot by number or tag.
     pub(super) async fn checked_out(&self, dataset: Dataset) -> Self {
-        let is_same = table_id(&dataset) == table_id(&self.dataset);
+        let is_same = table_id(&dataset) == table_id(&self.dataset)
+            && dataset.manifest.branch == self.dataset.manifest.branch;
         self.followed_by(Arc::new(dataset), is_same).await
     }
 

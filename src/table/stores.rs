@@ -7,11 +7,12 @@ use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
-use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err, plan_err};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use futures::{Stream, TryStreamExt};
 use lance::Dataset;
 use lance::dataset::builder::DatasetBuilder;
+use lance::dataset::refs::check_valid_branch;
 use lance::dataset::{DEFAULT_INDEX_CACHE_SIZE, DEFAULT_METADATA_CACHE_SIZE, WriteParams};
 use lance::session::Session;
 use lance_io::object_store::{
@@ -32,6 +33,10 @@ use crate::error::{At, Error, without_credentials};
 pub(crate) const VERSIONS_DIR: &str = "_versions";
 /// How often to look again when cleanup removes the newest manifest before it has been read.
 const LOOKUPS: usize = 10;
+/// Leaves room for the endings of its file within the 255 bytes that file systems allow.
+const MAX_BRANCH_BYTES: usize = 200;
+/// About how many fragments the manifests of a table's recent commits may list together.
+const MAX_CACHED_FRAGMENTS: u64 = 50_000;
 
 /// A folder in a store, which may or may not hold a dataset.
 #[derive(Clone)]
@@ -122,6 +127,39 @@ impl Location {
             base_params: None,
             commit_handler: None,
         })
+    }
+
+    /// The table that `dataset` is, or is a branch of.
+    pub(crate) async fn of_main(dataset: &Dataset) -> Result<Self> {
+        let main = dataset.branch_location().find_main().at(dataset.uri())?;
+        Ok(Self {
+            uri: main.uri,
+            root: main.path,
+            ..Self::of(dataset).await?
+        })
+    }
+
+    /// Where the branch `name` of the table of `dataset` is, or would be.
+    pub(crate) async fn of_branch(dataset: &Dataset, name: &str) -> Result<Self> {
+        check_branch_name(name)?;
+        let branch = dataset.branch_location().find_branch(Some(name));
+        let (branch, own) = (branch.at(dataset.uri())?, Self::of(dataset).await?);
+        Ok(Self {
+            commit_handler: own.resolve_other(&branch.uri).await?.commit_handler,
+            uri: branch.uri,
+            root: branch.path,
+            ..own
+        })
+    }
+
+    /// Resolves `uri` as a table here does for its bases: with its own stores and storage options.
+    pub(crate) async fn resolve_other(&self, uri: &str) -> Result<Self> {
+        let params = WriteParams {
+            session: Some(Arc::clone(&self.session)),
+            store_params: Some(self.params.clone()),
+            ..WriteParams::default()
+        };
+        Self::for_write(uri, &params, None).await
     }
 
     /// The newest version, or `None` if there is no dataset here.
@@ -317,6 +355,27 @@ pub(crate) async fn is_stored(dataset: &Dataset) -> Result<bool> {
 /// number has been used twice.
 pub(crate) async fn clear_cache(dataset: &Dataset) {
     dataset.session().file_metadata_cache().clear().await;
+}
+
+/// Lance 14 caches every manifest that it writes or reads, and cannot evict one by name. A run of
+/// small commits would fill the cache with old ones, so it is emptied now and then.
+pub(crate) async fn forget_old_manifests(published: &Dataset) {
+    let versions = MAX_CACHED_FRAGMENTS / published.fragments().len().max(1) as u64;
+    if published.version_id().is_multiple_of(versions.max(1)) {
+        clear_cache(published).await;
+    }
+}
+
+pub(crate) fn check_branch_name(name: &str) -> Result<()> {
+    let has_hidden_part = name.split('/').any(|part| part.starts_with('.'));
+    let escaped_bytes = Path::default().join(name).as_ref().len();
+    if check_valid_branch(name).is_err() || has_hidden_part || escaped_bytes > MAX_BRANCH_BYTES {
+        return plan_err!(
+            "'{}' cannot name a branch: a name has up to {MAX_BRANCH_BYTES} letters, digits and . - _ /, does not start with a dot, and is not 'main'",
+            name.escape_debug()
+        );
+    }
+    Ok(())
 }
 
 pub(crate) fn is_missing(error: &lance::Error) -> bool {

@@ -7,6 +7,7 @@ use futures::future::BoxFuture;
 use lance::Dataset;
 use lance::dataset::transaction::Operation;
 
+use super::cloned::ClonedVersion;
 use super::staged_files::StagedFiles;
 
 /// What must be as the change read it, in the version that it is committed on top of.
@@ -33,6 +34,11 @@ pub(crate) trait Change: Send {
 
     /// The operation that creates the table, for a change that can do that.
     fn creation(&self) -> Option<Operation> {
+        None
+    }
+
+    /// The manifest that creates the table, if that is a copy of another table's.
+    fn as_clone(&self) -> Option<&ClonedVersion> {
         None
     }
 

@@ -4,6 +4,7 @@
 //! losing that race it checks again. After a failure it finds out whether N + 1 is its own before
 //! it does anything else. After winning it confirms that the number was not one that cleanup freed.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,14 +16,17 @@ use lance::dataset::{CommitBuilder, WriteDestination};
 use lance_table::format::Fragment;
 
 use super::change::Change;
+use super::cloned::ClonedVersion;
+use super::combined::{COMBINED_KEY, combine};
 use super::conflict::{check_dependency, check_same_table, files_not_in, was_made_by};
 use super::descent::{self, Descent};
 use super::fence::Fence;
+use super::folder_lock::FolderLock;
 use super::lease::{Activity, Lease};
 use super::staged_files::{StagedFiles, check_files};
 use super::target::Target;
 use crate::error::{At, Error};
-use crate::table::{ReadVersion, mem_wal, stores};
+use crate::table::{ReadVersion, dependents, mem_wal, stores};
 
 /// How long a commit keeps losing races before it reports a conflict.
 const CONTENTION_LIMIT: Duration = Duration::from_secs(600);
@@ -35,6 +39,8 @@ pub(super) struct Committer<'a> {
     staged: &'a mut StagedFiles,
     /// The version that the next attempt goes on top of, or `None` if there is no table.
     latest: Option<Arc<Dataset>>,
+    /// What Lance takes for that version, if the attempt also adds columns.
+    base: Option<Box<Dataset>>,
     /// An earlier request for the next version may still take effect.
     in_doubt: bool,
     files_checked: bool,
@@ -59,6 +65,7 @@ impl<'a> Committer<'a> {
             id,
             staged,
             latest: None,
+            base: None,
             in_doubt: false,
             files_checked: false,
             started: Instant::now(),
@@ -71,6 +78,9 @@ impl<'a> Committer<'a> {
     /// only if nothing can have been published.
     pub(super) async fn commit(mut self, change: &mut dyn Change) -> Result<Arc<Dataset>> {
         self.staged.seal().await?;
+        if change.as_clone().is_some() {
+            self.staged.check().await?;
+        }
         self.latest = self.target.latest().await?;
         loop {
             let operation = match self.prepare(change).await {
@@ -84,10 +94,23 @@ impl<'a> Committer<'a> {
                     continue;
                 }
             };
-            if let Some(published) = self.publish(operation).await?
-                && self.confirm(&published).await?
+            let cloned = change.as_clone();
+            let locked = FolderLock::for_commit(self.target, cloned.is_some()).await;
+            let lock = locked.map_err(|error| self.failure(error))?;
+            if cloned.is_some() && lock.is_some() {
+                // A table may have been created before the lock was ours.
+                let latest = self.target.latest().await;
+                self.latest = latest.map_err(|error| self.failure(error))?;
+                if self.latest.is_some() {
+                    continue;
+                }
+            }
+            if let Some(published) = self.publish(operation, cloned).await?
+                && self.confirm(&published, cloned.is_some()).await?
             {
+                drop(lock);
                 self.clean_up(&published).await;
+                stores::forget_old_manifests(&published).await;
                 return Ok(published);
             }
         }
@@ -99,6 +122,7 @@ impl<'a> Committer<'a> {
         if let Some(read) = target.spec.read_version {
             check_same_table(target.uri(), read, self.latest.as_ref()).await?;
         }
+        self.base = None;
         let operation = match &self.latest {
             None => change.creation(),
             Some(latest) => {
@@ -106,7 +130,13 @@ impl<'a> Committer<'a> {
                     return Ok(None);
                 }
                 check_dependency(target, change.dependency(), latest).await?;
-                let operation = change.operation(latest, self.staged).await?;
+                let mut operation = change.operation(latest, self.staged).await?;
+                if target.spec.new_columns > 0
+                    && let Some(schema) = target.evolved_schema(latest)?
+                {
+                    let (combined, base) = Box::pin(combine(latest, schema, operation)).await?;
+                    (operation, self.base) = (Some(combined), Some(Box::new(base)));
+                }
                 if let Some(operation) = &operation {
                     mem_wal::check(latest, operation).await?;
                 }
@@ -138,12 +168,28 @@ impl<'a> Committer<'a> {
     }
 
     /// Tries to put the next manifest. `None` means that the caller should prepare again.
-    async fn publish(&mut self, operation: Operation) -> Result<Option<Arc<Dataset>>> {
+    async fn publish(
+        &mut self,
+        operation: Operation,
+        cloned: Option<&ClonedVersion>,
+    ) -> Result<Option<Arc<Dataset>>> {
         let (target, attempted) = (self.target, Instant::now());
         let fence = Arc::new(Fence::new(target, self.latest.clone(), &operation).await?);
         self.staged.set_removable(false);
-        let error = match attempt(target, self.id, operation, self.latest.as_deref(), &fence).await
-        {
+        let base = self.base.as_deref().or(self.latest.as_deref());
+        let mut properties = target.settings().properties.clone();
+        if self.base.is_some() {
+            let properties = properties.get_or_insert_default();
+            properties.insert(COMBINED_KEY.to_owned(), "true".to_owned());
+        }
+        let published = match cloned {
+            Some(cloned) => {
+                let fenced = fence.around(&target.location.store);
+                Box::pin(cloned.publish(&fenced)).await.at(target.uri())
+            }
+            None => attempt(target, self.id, operation, properties, base, &fence).await,
+        };
+        let error = match published {
             Ok(published) => return Ok(Some(Arc::new(published))),
             Err(error) => error,
         };
@@ -195,7 +241,7 @@ impl<'a> Committer<'a> {
     }
 
     /// Whether the table goes on from `published`. If not, that manifest is taken back.
-    async fn confirm(&mut self, published: &Arc<Dataset>) -> Result<bool> {
+    async fn confirm(&mut self, published: &Arc<Dataset>, is_clone: bool) -> Result<bool> {
         self.set_in_doubt(true);
         let (location, parent) = (&self.target.location, self.latest.clone());
         let descent = retried(|| descent::check(location, parent.as_ref(), published)).await;
@@ -212,6 +258,11 @@ impl<'a> Committer<'a> {
         let removed = retried(|| descent::remove_orphan(location, published)).await;
         removed.map_err(|error| self.failure(error))?;
         self.set_in_doubt(false);
+        if is_clone {
+            // A DROP TABLE of the clone has let go of its source.
+            let why = "another writer created or dropped the table at the same time";
+            return Err(Error::conflict(self.target.uri(), why));
+        }
         // A cleanup that saw the orphan takes the staged files for those of an old version.
         Lease::check_absent(location, Activity::Vacuum).await?;
         self.staged.check().await?;
@@ -232,13 +283,22 @@ impl<'a> Committer<'a> {
         };
         let cleaned = async {
             let policy = Box::pin(build_cleanup_policy(parent, &published.manifest)).await;
-            if policy.at(target.uri())?.is_none() {
+            let Some(mut policy) = policy.at(target.uri())? else {
                 return Ok(());
-            }
+            };
             let lease = Lease::for_cleanup(&target.location, parent).await?;
-            let cleaned = Box::pin(auto_cleanup_hook(parent, &published.manifest)).await;
+            let cleaned = async {
+                dependents::spare(parent, &mut policy).await?;
+                // Only the hook obeys `lance.auto_cleanup.delete_concurrency`.
+                let cleaned = match policy.versions.is_some() {
+                    true => parent.cleanup_with_policy(policy).await.map(Some),
+                    false => Box::pin(auto_cleanup_hook(parent, &published.manifest)).await,
+                };
+                cleaned.map(|_| ()).at(target.uri())
+            };
+            let cleaned = Box::pin(cleaned).await;
             lease.release().await;
-            cleaned.map(|_| ()).at(target.uri())
+            cleaned
         };
         if let Err(error) = cleaned.await {
             log::warn!("the automatic cleanup after a commit failed: {error}");
@@ -261,6 +321,19 @@ impl<'a> Committer<'a> {
 /// The data files that `operation` adds, by fragment.
 fn new_fragments(operation: &Operation, latest: Option<&Dataset>) -> Vec<Fragment> {
     match (operation, latest) {
+        (
+            Operation::Update {
+                new_fragments,
+                updated_fragments,
+                fields_modified,
+                ..
+            },
+            Some(latest),
+        ) if !fields_modified.is_empty() => [
+            new_fragments.clone(),
+            files_not_in(latest, updated_fragments),
+        ]
+        .concat(),
         (
             Operation::Append { fragments }
             | Operation::Overwrite { fragments, .. }
@@ -285,6 +358,7 @@ async fn attempt(
     target: &Target,
     id: &str,
     operation: Operation,
+    properties: Option<HashMap<String, String>>,
     latest: Option<&Dataset>,
     fence: &Arc<Fence>,
 ) -> Result<Dataset> {
@@ -317,7 +391,7 @@ async fn attempt(
     }
     let transaction = TransactionBuilder::new(latest.map_or(0, |d| d.manifest.version), operation)
         .uuid(id.to_owned())
-        .transaction_properties(settings.properties.clone().map(Arc::new))
+        .transaction_properties(properties.map(Arc::new))
         .build();
     let committed = Box::pin(builder.execute(transaction))
         .await

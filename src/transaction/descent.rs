@@ -17,14 +17,16 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use lance::Dataset;
-use lance::dataset::transaction::{Operation, UpdateMode};
+use lance::dataset::transaction::Operation;
 use lance::index::DatasetIndexExt;
 use lance_object_store::path::Path;
 use lance_table::format::Fragment;
 use uuid::Uuid;
 
+use super::combined::is_combined;
 use super::conflict::{file_names, fragments_by_id, same_fields};
 use super::lease::{Activity, Lease};
+use super::metadata_descent::{Trace, trace};
 use crate::error::{At, Error};
 use crate::table::stores::{self, Location};
 use crate::table::{Lineage, ReadVersion};
@@ -61,14 +63,18 @@ pub(super) async fn check(
     }
 }
 
-/// No version is newer than `ours`, so it is an orphan only if the table was dropped beneath it.
+/// No version is newer than `ours`, so it is an orphan only if the table was dropped or
+/// created beneath it.
 async fn check_newest(
     location: &Location,
     parent: Option<&Arc<Dataset>>,
     ours: &Dataset,
 ) -> Result<Descent> {
     let Some(parent) = parent else {
-        return Ok(Descent::Confirmed);
+        return Ok(match hides_another_table(ours).await? {
+            true => Descent::Orphaned,
+            false => Descent::Confirmed,
+        });
     };
     let is_same_table = match stores::stored_version(ours, parent.version_id()).await? {
         Some(found) => ReadVersion::of(parent).is(&found),
@@ -89,6 +95,15 @@ async fn check_newest(
     })
 }
 
+/// A clone does not start at version 1, so winning its put does not show that it came first.
+async fn hides_another_table(first: &Dataset) -> Result<bool> {
+    if first.version_id() == 1 {
+        return Ok(false);
+    }
+    let stored = first.version_refs().await.at(first.uri())?;
+    Ok((stored.iter()).any(|other| other.version < first.version_id()))
+}
+
 async fn check_overtaken(
     location: &Location,
     parent: Option<&Arc<Dataset>>,
@@ -97,7 +112,10 @@ async fn check_overtaken(
 ) -> Result<Descent> {
     // A new table has a new id, and `latest` has the same.
     let Some(parent) = parent else {
-        return Ok(Descent::Confirmed);
+        return Ok(match hides_another_table(ours).await? {
+            true => Descent::Unknown,
+            false => Descent::Confirmed,
+        });
     };
     if has_new_file(latest, parent, ours).await? {
         return Ok(Descent::Confirmed);
@@ -110,6 +128,7 @@ async fn check_overtaken(
         return Ok(Descent::Unknown);
     };
     let operation = Box::pin(next.read_transaction()).await.ok().flatten();
+    let operation = operation.filter(|transaction| !is_combined(transaction));
     let operation = operation.map(|transaction| transaction.operation);
     if has_new_file(&next, parent, ours).await?
         || compacts_new_file(operation.as_ref(), parent, ours)
@@ -187,8 +206,10 @@ async fn index_ids(dataset: &Dataset) -> Result<HashSet<Uuid>> {
 #[derive(Default)]
 struct Footprint {
     removed: HashSet<u64>,
-    /// Those of which it deletes some rows.
+    /// Those of which it deletes some rows, or rewrites some columns.
     changed: HashSet<u64>,
+    /// The fields of those columns.
+    rewritten: HashSet<i32>,
     added: usize,
     /// How many fragment ids it uses up.
     new_ids: u64,
@@ -213,9 +234,11 @@ impl Footprint {
                 updated_fragments,
                 removed_fragment_ids,
                 new_fragments,
-                update_mode: Some(UpdateMode::RewriteRows),
+                update_mode: Some(_),
+                fields_modified,
                 ..
             } => {
+                footprint.rewritten = fields_modified.iter().map(|id| id.cast_signed()).collect();
                 footprint.changed = ids(updated_fragments);
                 footprint.removed.extend(removed_fragment_ids);
                 footprint.added = new_fragments.len();
@@ -256,11 +279,11 @@ fn compare(
     let is_kept = |own: &Fragment| match after.get(&own.id) {
         None => footprint.removed.contains(&own.id),
         Some(found) => {
-            let mut needed = own
-                .files
-                .iter()
-                .filter(|file| file.fields.iter().any(|id| fields.contains(id)));
-            (footprint.changed.contains(&own.id) || deletion_file(own) == deletion_file(found))
+            let is_changed = footprint.changed.contains(&own.id);
+            let is_superseded = |id: &i32| is_changed && footprint.rewritten.contains(id);
+            let stays = |id: &i32| fields.contains(id) && !is_superseded(id);
+            let mut needed = (own.files.iter()).filter(|file| file.fields.iter().any(stays));
+            (is_changed || deletion_file(own) == deletion_file(found))
                 && needed.all(|file| found.files.iter().any(|kept| kept.path == file.path))
         }
     };
@@ -280,7 +303,9 @@ fn compare(
     let same_columns = |left: &Dataset, right: &Dataset| {
         same_fields(&left.schema().fields, &right.schema().fields)
     };
+    let metadata = trace([parent, ours, next], operation);
     let fits = ours.fragments().iter().all(is_kept)
+        && metadata != Trace::Missing
         && after.len() == left.count() + footprint.added
         && ids_used(next) >= ids_used(ours) + footprint.new_ids
         && (alters || same_columns(ours, next))
@@ -297,9 +322,10 @@ fn compare(
             Descent::Orphaned
         });
     }
-    // Any file that ours added is gone from `next`, so only a removal can still be seen there.
+    // Any file that ours added is gone from `next`, so only a removal or metadata can be seen there.
     let only_removed = !shares_new_file([parent.fragments(), ours.fragments(), ours.fragments()])
         && own_indexes.is_subset(old_indexes)
+        && metadata == Trace::Kept
         && (!alters || same_columns(parent, ours));
     only_removed.then_some(Descent::Confirmed)
 }

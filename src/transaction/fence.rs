@@ -38,6 +38,7 @@ pub(super) struct Fence {
     root: Path,
     /// The version that was checked, if there is a table.
     parent: Option<Arc<Dataset>>,
+    version: u64,
     local: bool,
     sync: bool,
     /// The caller's own wrapper has to see every request.
@@ -56,10 +57,15 @@ impl Fence {
     ) -> DataFusionResult<Self> {
         let location = &target.location;
         let local = location.store.has_direct_local_paths();
+        let version = match operation {
+            Operation::Clone { ref_version, .. } => *ref_version,
+            _ => parent.as_ref().map_or(0, |parent| parent.version_id()) + 1,
+        };
         let mut fence = Self {
             inner: Arc::clone(&location.store.inner),
             root: location.root.clone(),
             parent,
+            version,
             local,
             sync: target.settings().sync_writes && local,
             wrapped: location.params.object_store_wrapper.is_some(),
@@ -85,7 +91,7 @@ impl Fence {
 
     /// The one version that may be published.
     pub(super) fn version(&self) -> u64 {
-        self.parent.as_ref().map_or(0, |parent| parent.version_id()) + 1
+        self.version
     }
 
     /// Whether the manifest was refused because of another writer.

@@ -1,4 +1,4 @@
-//! Marks a table as being created, dropped or vacuumed.
+//! Marks a table as being created, dropped, vacuumed or cloned.
 //!
 //! DROP TABLE and VACUUM delete manifests by name, and stores have no conditional delete. If the
 //! table were replaced beneath either, it would delete the new table's manifest of that name. So
@@ -36,6 +36,8 @@ pub(crate) enum Activity {
     Create,
     Drop,
     Vacuum,
+    /// Adding a branch or shallow clone of the table, or dropping a branch.
+    Clone,
 }
 
 impl Activity {
@@ -44,6 +46,7 @@ impl Activity {
             Self::Create => "create",
             Self::Drop => "drop",
             Self::Vacuum => "vacuum",
+            Self::Clone => "clone",
         }
     }
 
@@ -106,9 +109,23 @@ impl Lease {
 
     /// Takes the lease for removing old versions of the table that `dataset` belongs to.
     pub(crate) async fn for_cleanup(location: &Location, dataset: &Dataset) -> Result<Self> {
-        let lease = Self::acquire(location, Activity::Vacuum, &[Activity::Drop]).await?;
+        let lease = Self::acquire(
+            location,
+            Activity::Vacuum,
+            &[Activity::Drop, Activity::Clone],
+        )
+        .await?;
         let checked = latest_of_same_table(dataset).await;
         lease.kept_if(checked.map(|_| ())).await
+    }
+
+    /// Follows a local table whose folder has been moved to `location`, with the lease in it.
+    pub(crate) fn follow(&mut self, location: &Location) {
+        let name = self.path.filename().unwrap_or_default();
+        self.path = location.root.clone().join(LEASES_DIR).join(name);
+        if let KeptAlive::Lock { _file: Some(file) } = &mut self.kept_alive {
+            file.path = local_path(&self.path);
+        }
     }
 
     /// A conflict if a lease for `activity` is live.
@@ -158,7 +175,13 @@ pub(crate) async fn leases(location: &Location) -> Result<Vec<LeaseFile>> {
     let files: Vec<ObjectMeta> = listed.try_collect().await.at(&location.uri)?;
     let leases = files.into_iter().filter_map(|file| {
         let (name, _) = file.location.filename()?.split_once('-')?;
-        let mut activities = [Activity::Create, Activity::Drop, Activity::Vacuum].into_iter();
+        let mut activities = [
+            Activity::Create,
+            Activity::Drop,
+            Activity::Vacuum,
+            Activity::Clone,
+        ]
+        .into_iter();
         let is_live = match location.store.has_direct_local_paths() {
             true => is_locked(&file.location)?,
             false => Utc::now() - file.last_modified < EXPIRY,
@@ -182,7 +205,10 @@ async fn check_none_live(
     });
     match found {
         Some(LeaseFile { activity, .. }) => {
-            let statement = activity.name().to_uppercase();
+            let statement = match activity {
+                Activity::Clone => "change to the branches or clones".to_owned(),
+                other => other.name().to_uppercase(),
+            };
             let reason =
                 format!("a {statement} of the table is under way; try again when it has ended");
             Err(Error::conflict(&location.uri, reason))

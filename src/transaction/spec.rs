@@ -46,6 +46,9 @@ pub(crate) struct WriteSpec {
         deserialize_with = "deserialize_schema"
     )]
     pub(crate) schema: Schema,
+    /// How many of the last columns of `schema` the write adds to the table.
+    #[serde(default)]
+    pub(crate) new_columns: usize,
     pub(crate) settings: Settings,
 }
 

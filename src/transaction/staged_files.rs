@@ -18,7 +18,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use uuid::Uuid;
 
 use super::lease::LEASES_DIR;
-use super::sync::{local_path, sync_file, sync_folders_above};
+use super::sync::{local_path, sync_contents, sync_file, sync_folders_above};
 use super::target::{Target, data_path};
 use crate::error::{At, Error};
 use crate::stats;
@@ -80,17 +80,56 @@ impl StagedFiles {
 
     /// Takes over a file that Lance wrote, and syncs it.
     pub(super) async fn adopt_file(&self, store: &Arc<ObjectStore>, path: Path) -> Result<()> {
-        let target = self.target()?;
+        let file = StagedFile {
+            store: Arc::clone(store),
+            path,
+            stats: None,
+        };
+        self.write(file, std::future::ready(Ok(()))).await
+    }
+
+    /// Stages a small file.
+    pub(crate) async fn put(
+        &self,
+        store: &Arc<ObjectStore>,
+        path: Path,
+        bytes: &[u8],
+    ) -> Result<()> {
         let file = StagedFile {
             store: Arc::clone(store),
             path: path.clone(),
             stats: None,
         };
+        self.write(file, Box::pin(store.put(&path, bytes))).await
+    }
+
+    /// Stages the `file` that `written` writes, and syncs it. It is recorded first, because a write
+    /// that fails may still have taken effect.
+    pub(crate) async fn write<T>(
+        &self,
+        file: StagedFile,
+        written: impl Future<Output = lance::Result<T>>,
+    ) -> Result<()> {
+        let (target, path) = (self.target()?, file.path.clone());
+        let syncs = target.settings().sync_writes && file.store.has_direct_local_paths();
         self.recorder.send(file).map_err(|_| cancelled())?;
-        if target.settings().sync_writes && store.has_direct_local_paths() {
+        written.await.at(target.uri())?;
+        if syncs {
             sync_file(&path)
                 .await
                 .map_err(lance::Error::from)
+                .at(target.uri())?;
+        }
+        Ok(())
+    }
+
+    /// Syncs the blob files of an adopted data file.
+    pub(crate) async fn sync_blobs(&self, file: &DataFile, path: &Path) -> Result<()> {
+        let target = self.target()?;
+        let base = target.base(file.base_id).await?;
+        if target.settings().sync_writes && base.object_store.has_direct_local_paths() {
+            sync_blob_files(&base.base_dir, path)
+                .await
                 .at(target.uri())?;
         }
         Ok(())
@@ -289,8 +328,19 @@ pub(crate) async fn remove_files(
 }
 
 /// The folder for large blobs that belongs to the data file at `path`.
-pub(crate) fn sidecars_of(path: &Path) -> Option<Path> {
+fn sidecars_of(path: &Path) -> Option<Path> {
     Path::parse(path.as_ref().strip_suffix(".lance")?).ok()
+}
+
+/// Syncs the folders that hold the blobs of the local data file at `path`, in the base at `root`.
+pub(crate) async fn sync_blob_files(root: &Path, path: &Path) -> lance::Result<()> {
+    for folder in sidecars_of(path)
+        .into_iter()
+        .chain([root.clone().join("_blobs")])
+    {
+        sync_contents(&folder).await?;
+    }
+    Ok(())
 }
 
 /// The data files of `fragments`, each with the size that it was written with.
@@ -302,7 +352,7 @@ pub(crate) async fn locate(
     for file in fragments.iter().flat_map(|fragment| &fragment.files) {
         let base = match bases.remove(&file.base_id) {
             Some(base) => base,
-            None => target.base(file.base_id).await?,
+            None => target.base_of(file).await?,
         };
         let staged = StagedFile {
             store: Arc::clone(&base.object_store),

@@ -8,6 +8,7 @@ use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::common::{DataFusionError, Result, plan_err};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_plan::EmptyRecordBatchStream;
+use futures::FutureExt;
 use lance::Dataset;
 use lance::dataset::write::{
     PRIMARY_BASE_ID, TargetBaseInfo, validate_and_resolve_target_bases, write_fragments_internal,
@@ -20,10 +21,12 @@ use lance_table::feature_flags::ensure_can_write_manifest;
 use lance_table::format::{BasePath, DataFile};
 
 use super::change::Dependency;
-use super::conflict::{DERIVED_FILE_ENDING, check_schema};
+use super::combined::with_schema;
+use super::conflict::DERIVED_FILE_ENDING;
 use super::spec::{Mode, WriteSpec, new_id};
 use crate::error::{At, Error, without_credentials};
 use crate::format::encode::{FileEncoder, RecentSymbols};
+use crate::format::paths::base_root;
 use crate::options::{BaseRef, LanceOptions, Settings, TableOptions};
 use crate::table::mem_wal::{self, Unsupported};
 use crate::table::stores::{self, Location, version_of};
@@ -47,6 +50,8 @@ pub(crate) struct Target {
     pub(crate) location: Location,
     /// The table at the spec's read version, or some later version of it.
     pub(crate) dataset: Option<Arc<Dataset>>,
+    /// That table with the columns that the write adds, if it adds any.
+    evolved: Option<Arc<Dataset>>,
     /// The caller's hooks and stores. The plain values that count are in the spec.
     pub(crate) params: WriteParams,
     /// The spec's schema, in the types that files are written from.
@@ -139,6 +144,7 @@ impl Target {
                 .map(ReadVersion::of),
             reads_target: request.read.is_some(),
             schema,
+            new_columns: 0,
             settings,
         };
         let target = Self::new(
@@ -205,7 +211,9 @@ impl Target {
         params.target_base_names_or_paths = None;
         params.target_all_bases = None;
         let schema = Arc::new(write_schema(&spec.schema));
+        let evolved = dataset.as_ref().filter(|_| spec.new_columns > 0);
         Ok(Arc::new(Self {
+            evolved: evolved.map(|table| Arc::new(with_schema(table, spec.schema.clone()))),
             layout: Layout::of(&schema)?,
             file_version: spec.settings.file_version.unwrap_or_default().resolve(),
             symbols: schema.fields().iter().map(|_| Arc::default()).collect(),
@@ -282,13 +290,12 @@ impl Target {
 
     /// Fails unless the files of this write still mean the same in `latest`.
     pub(crate) fn check_columns(&self, latest: &Dataset) -> Result<()> {
-        check_schema(self.uri(), &self.spec.schema, latest.schema())
+        self.evolved_schema(latest).map(drop)
     }
 
     /// The table whose field ids the staged files take, if the write keeps its definition.
     pub(crate) fn kept_table(&self) -> Option<&Dataset> {
-        self.dataset
-            .as_deref()
+        (self.evolved.as_deref().or(self.dataset.as_deref()))
             .filter(|_| self.spec.mode != Mode::Redefine)
     }
 
@@ -348,6 +355,24 @@ impl Target {
             bases.push(self.base(None).await?);
         }
         Ok(bases)
+    }
+
+    /// The base that holds `file`. In a manifest, base 0 is not the table's own folder: Lance gives
+    /// that id to the source of a branch or clone.
+    pub(super) async fn base_of(&self, file: &DataFile) -> Result<TargetBaseInfo> {
+        let registered = self.dataset.as_ref().and_then(|dataset| {
+            let id = file.base_id.filter(|id| *id == PRIMARY_BASE_ID)?;
+            Some((dataset, dataset.manifest.base_paths.get(&id)?))
+        });
+        let Some((dataset, base)) = registered else {
+            return self.base(file.base_id).await;
+        };
+        Ok(TargetBaseInfo {
+            base_id: base.id,
+            object_store: dataset.object_store(file.base_id).await.at(self.uri())?,
+            base_dir: base_root(dataset, file.base_id)?,
+            is_dataset_root: base.is_dataset_root,
+        })
     }
 
     pub(crate) async fn base(&self, id: Option<u32>) -> Result<TargetBaseInfo> {
@@ -412,7 +437,7 @@ pub(crate) fn check_kept_definition(
 }
 
 /// Gives `schema` its field ids and Lance's own conversions, by having Lance write no rows.
-async fn lance_schema(
+pub(super) async fn lance_schema(
     location: &Location,
     schema: Schema,
     version: ConcreteFileVersion,
@@ -428,7 +453,8 @@ async fn lance_schema(
         WriteParams::default(),
         None,
     );
-    Ok(Box::pin(written).await.at(&location.uri)?.1)
+    // The future's type is so deep that it brings callers to the compiler's recursion limit.
+    Ok(written.boxed().await.at(&location.uri)?.1)
 }
 
 /// A location that means the same in a process with another working directory.

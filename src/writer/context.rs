@@ -16,6 +16,7 @@ use crate::transaction::{Recorder, Target};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum RowIds {
     New,
+    /// The fragments then hold the ids inline.
     Kept,
     /// The column is NULL for new rows.
     Mixed,

@@ -6,19 +6,19 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, FixedSizeListArray, GenericListArray, MapArray, OffsetSizeTrait,
-    RecordBatch, StructArray, make_array, new_null_array,
+    Array, ArrayRef, AsArray, FixedSizeListArray, GenericListArray, LargeBinaryArray, MapArray,
+    OffsetSizeTrait, RecordBatch, StructArray, make_array, new_null_array,
 };
 use arrow::compute::{CastOptions, cast_with_options};
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
 use arrow::error::ArrowError;
 use datafusion::common::{DataFusionError, Result, exec_datafusion_err, plan_err};
 use lance_arrow::FieldExt;
-use lance_arrow::json::{JsonArray, is_json_field};
+use lance_arrow::json::{has_json_fields, is_json_field};
 use lance_file::version::ConcreteFileVersion;
 
 use super::packed::packable;
-use crate::table::{DESCRIPTOR_ONLY, is_blob_descriptor};
+use crate::table::{DESCRIPTOR_ONLY, child_at, is_blob_descriptor, json};
 use crate::transaction::Target;
 
 /// Keeps a converted column well within the 32-bit offsets of Utf8 and Binary.
@@ -218,10 +218,11 @@ fn convert(array: &ArrayRef, field: &Field) -> Result<ArrayRef, ArrowError> {
             cast(&convert(array, &plain)?, to)
         }
         (Utf8 | LargeUtf8 | Utf8View, _) if is_json_field(field) => {
-            let text = cast(array, &Utf8View)?;
-            Ok(Arc::new(
-                JsonArray::try_from_iter(text.as_string_view())?.into_inner(),
-            ))
+            let texts = cast(array, &Utf8View)?;
+            let texts = texts.as_string_view().iter();
+            let stored = texts.map(|text| text.map(json::encode).transpose());
+            let stored: LargeBinaryArray = stored.collect::<Result<_, _>>().or_else(refuse)?;
+            Ok(Arc::new(stored))
         }
         (Binary | LargeBinary | BinaryView, Struct(fields)) if field.is_blob_v2() => {
             let data = Field::new("data", from.clone(), true);
@@ -293,6 +294,11 @@ fn convert_struct(array: &StructArray, fields: &Fields) -> Result<StructArray, A
     let columns = fields
         .iter()
         .map(|field| match array.column_by_name(field.name()) {
+            // The text under a NULL struct need not be JSON.
+            Some(_) if field.is_nullable() && has_json_fields(field) => {
+                let parent: ArrayRef = Arc::new(array.clone());
+                convert(&child_at(&parent, &[field.name().clone()])?, field)
+            }
             Some(column) => convert(column, field),
             None => Ok(new_null_array(field.data_type(), array.len())),
         });

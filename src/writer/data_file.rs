@@ -28,8 +28,7 @@ use crate::format::encode::FileEncoder;
 use crate::format::{batch_bytes, without_slack};
 use crate::stats::{Bucket, StatsCollector};
 use crate::transaction::{
-    Recorder, StagedFile, Target, cancelled, data_folder, data_path, sidecars_of, sync_contents,
-    sync_file,
+    Recorder, StagedFile, Target, cancelled, data_folder, data_path, sync_blob_files, sync_file,
 };
 
 /// Lance's own page size.
@@ -241,15 +240,7 @@ async fn write(
     if target.settings().sync_writes && base.object_store.has_direct_local_paths() {
         sync_file(path).await.map_err(lance::Error::from).at(uri)?;
         if schema.fields_pre_order().any(|field| field.is_blob_v2()) {
-            for folder in sidecars_of(path)
-                .into_iter()
-                .chain([base.base_dir.clone().join("_blobs")])
-            {
-                sync_contents(&folder)
-                    .await
-                    .map_err(lance::Error::from)
-                    .at(uri)?;
-            }
+            sync_blob_files(&base.base_dir, path).await.at(uri)?;
         }
     }
     progress.complete(&fragment).await.at(uri)?;

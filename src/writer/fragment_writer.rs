@@ -7,12 +7,14 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use futures::TryStreamExt;
 use lance_table::format::Fragment;
 
+use super::addressed::AddressedRows;
+use super::column_files::{UpdatedFragment, write_column_files};
 use super::context::{RowIds, WriteContext, WriteMetrics};
 use super::partitioned::write_partitioned;
 use super::rolling::{PartitionId, RollingFileWriter};
 use super::sort::sort_streams;
 use super::streams::run_all;
-use crate::transaction::{Recorder, StagedFiles, Target};
+use crate::transaction::{ColumnFile, Recorder, StagedFiles, Target};
 
 pub(crate) struct FragmentWriter {
     context: Arc<WriteContext>,
@@ -54,6 +56,30 @@ impl FragmentWriter {
         self.run_sorted(inputs, row_ids).await
     }
 
+    /// Writes one file of the target's columns for each of the stored `fragments`, from their `new`
+    /// values and the `old` ones of their other rows.
+    pub(crate) async fn run_columns(
+        &self,
+        fragments: Vec<UpdatedFragment>,
+        new: &AddressedRows,
+        old: SendableRecordBatchStream,
+    ) -> Result<Vec<ColumnFile>> {
+        write_column_files(&self.context, fragments, new, old).await
+    }
+
+    /// Writes `input` in its order as files of `file_rows`, without regard to partitions. Its rows are
+    /// all in `bucket`.
+    pub(crate) async fn run_whole(
+        &self,
+        input: SendableRecordBatchStream,
+        bucket: Option<u32>,
+        file_rows: usize,
+    ) -> Result<Vec<Fragment>> {
+        let writer = RollingFileWriter::new(&self.context, self.context.siblings);
+        let partition = PartitionId { group: 0, bucket };
+        write_streams(vec![(input, writer.with_files_of(file_rows))], partition).await
+    }
+
     /// Like [`Self::run`], for rows that are already in the table's order.
     pub(crate) async fn run_sorted(
         &self,
@@ -65,16 +91,30 @@ impl FragmentWriter {
             return write_partitioned(context, inputs, row_ids).await;
         }
         let writers = inputs.len() * context.siblings;
-        let written = run_all(inputs.into_iter().map(|mut input| {
-            let mut writer = RollingFileWriter::new(context, writers);
-            async move {
+        let with_writer = |input| (input, RollingFileWriter::new(context, writers));
+        write_streams(
+            inputs.into_iter().map(with_writer).collect(),
+            PartitionId::default(),
+        )
+        .await
+    }
+}
+
+/// Each stream goes to its writer on a task of its own.
+async fn write_streams(
+    streams: Vec<(SendableRecordBatchStream, RollingFileWriter)>,
+    partition: PartitionId,
+) -> Result<Vec<Fragment>> {
+    let written = run_all(
+        streams
+            .into_iter()
+            .map(|(mut input, mut writer)| async move {
                 while let Some(batch) = input.try_next().await? {
-                    writer.push(PartitionId::default(), batch).await?;
+                    writer.push(partition, batch).await?;
                 }
                 writer.finish().await
-            }
-        }));
-        let written = written.await?.into_iter().flatten();
-        Ok(written.map(|(_, fragment)| fragment).collect())
-    }
+            }),
+    );
+    let written = written.await?.into_iter().flatten();
+    Ok(written.map(|(_, fragment)| fragment).collect())
 }

@@ -20,9 +20,9 @@ use lance_core::ROW_ADDR;
 use lance_core::datatypes::Field as LanceField;
 
 use super::convert::convert_column;
-use super::stored_blobs::{StoredBlobs, bytes_to_copy, is_reference, typed};
+use super::stored_blobs::{StoredBlobs, bytes_to_copy, typed};
 use super::streams::cooperative;
-use crate::table::{holds_blobs, write_schema};
+use crate::table::{holds_blobs, is_reference, write_schema};
 
 /// A batch whose blobs are larger than this is split.
 const MAX_BATCH_BYTES: u64 = 64 << 20;

@@ -11,6 +11,7 @@ mod convert;
 mod memory;
 mod spill;
 
+mod addressed;
 mod streams;
 
 mod data_file;
@@ -21,15 +22,18 @@ mod context;
 
 mod rolling;
 
+mod column_files;
 mod partitioned;
 
 mod fragment_writer;
 
+pub(crate) use addressed::{AddressLookup, AddressedRows, addresses_of, convert_addressed};
+pub(crate) use column_files::UpdatedFragment;
 pub(crate) use context::{RowIds, WriteMetrics};
 pub(crate) use convert::Converter;
 pub(crate) use fragment_writer::FragmentWriter;
 pub(crate) use kept_blobs::{KeptBlobs, blob_placeholder};
 pub(crate) use memory::buffer_size;
-pub(crate) use sort::{ordering, sorted};
+pub(crate) use sort::{ordering, sort_streams, sorted};
 pub(crate) use spill::SpillBuffer;
 pub(crate) use streams::{converted, cooperative, for_staging, run_all};

@@ -52,6 +52,8 @@ impl PartitionId {
 
 pub(super) struct RollingFileWriter {
     context: Arc<WriteContext>,
+    max_rows: usize,
+    max_bytes: usize,
     writers: usize,
     buffer: usize,
     queue: Arc<Semaphore>,
@@ -83,8 +85,11 @@ impl RollingFileWriter {
         let queue_bytes = (buffer / 2).clamp(1, MAX_QUEUED_BYTES);
         let mut fields = context.target.schema.fields().iter();
         let narrow = fields.any(|field| has_narrow_dictionary(field.data_type()));
+        let (settings, store) = (context.target.settings(), &context.target.location.store);
         Self {
             context: Arc::clone(context),
+            max_rows: settings.max_rows_per_file,
+            max_bytes: max_file_bytes(store, settings.max_bytes_per_file),
             writers,
             buffer,
             queue: Arc::new(Semaphore::new(queue_bytes)),
@@ -103,6 +108,15 @@ impl RollingFileWriter {
             compression: 1.0,
             closing: VecDeque::new(),
             finished: vec![],
+        }
+    }
+
+    /// Ends each file after `max_rows`, whatever its size.
+    pub(super) fn with_files_of(self, max_rows: usize) -> Self {
+        Self {
+            max_rows,
+            max_bytes: usize::MAX,
+            ..self
         }
     }
 
@@ -179,11 +193,7 @@ impl RollingFileWriter {
     }
 
     async fn write(&mut self, mut batch: RecordBatch) -> Result<()> {
-        let target = Arc::clone(&self.context.target);
-        let (max_rows, max_bytes) = (
-            target.settings().max_rows_per_file,
-            max_file_bytes(&target.location.store, target.settings().max_bytes_per_file),
-        );
+        let (max_rows, max_bytes) = (self.max_rows, self.max_bytes);
         while batch.num_rows() > 0 {
             let rows = batch.num_rows().min(max_rows - self.open_size.rows);
             let head = batch.slice(0, rows);

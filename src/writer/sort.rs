@@ -39,7 +39,7 @@ pub(crate) fn sorted(mut input: Plan, order: LexOrdering) -> Result<Plan> {
 }
 
 /// Merges `inputs` into one stream that is sorted by `keys`. Without keys they stay as they are.
-pub(super) fn sort_streams(
+pub(crate) fn sort_streams(
     inputs: Vec<SendableRecordBatchStream>,
     keys: &[(usize, SortOptions)],
     context: &Arc<TaskContext>,

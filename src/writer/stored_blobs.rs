@@ -23,7 +23,7 @@ use lance_core::datatypes::{
 };
 
 use crate::error::At;
-use crate::table::holds_blobs;
+use crate::table::{holds_blobs, is_reference};
 
 const CONCURRENT_READS: usize = 16;
 
@@ -286,13 +286,6 @@ fn number(numbers: &UInt64Array, row: usize) -> u64 {
     } else {
         0
     }
-}
-
-pub(super) fn is_reference(descriptors: &StructArray, row: usize) -> bool {
-    let kinds = descriptors.column_by_name("kind");
-    let kinds = kinds.and_then(|kinds| kinds.as_primitive_opt::<UInt8Type>());
-    descriptors.is_valid(row)
-        && kinds.is_some_and(|kinds| kinds.value(row) == BlobKind::External as u8)
 }
 
 /// The length of each list, and the items of them all.

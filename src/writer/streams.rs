@@ -36,8 +36,7 @@ pub(crate) fn for_staging(
     let keeps_views = |column| {
         layout.is_partitioned()
             && layout.order.is_empty()
-            && !layout.partitions.contains(&column)
-            && layout.bucket.is_none_or(|(key, _)| key != column)
+            && layout.terms().all(|(key, _)| key != column)
     };
     let converter = Converter::for_target(target, &schema)?.keeping_views(&schema, keeps_views);
     Ok(convert_with(converter, input))

@@ -19,7 +19,7 @@ use datafusion_proto::physical_plan::PhysicalExtensionCodec;
 use tempfile::TempDir;
 
 const SECRET: &str = "not-for-the-wire";
-const QUERIES: [&str; 9] = [
+const QUERIES: [&str; 10] = [
     "SELECT * FROM t",
     "SELECT id, pair.b FROM t WHERE id >= 250 AND word LIKE '%1' AND pair.a > 3",
     "SELECT id FROM t WHERE id >= 200",
@@ -27,6 +27,7 @@ const QUERIES: [&str; 9] = [
     "SELECT id FROM t LIMIT 3 OFFSET 120",
     "SELECT count(*) FROM t VERSION AS OF 1 a JOIN t b ON a.id = b.id WHERE a.word > 'w2'",
     "SELECT word, max(id) FROM t GROUP BY word",
+    "SELECT sum((id::DECIMAL(9, 2) - 1) * (pair.a::DECIMAL(5, 1) + 2)) FROM t",
     "SELECT id, _distance FROM lance_vector_search(t, v, [7.1, 0], k => 3) WHERE id % 2 = 0",
     "SELECT id FROM lance_fts(t, word, 'w3', k => 100)",
 ];

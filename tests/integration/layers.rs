@@ -8,13 +8,13 @@ const LAYERS: &[&[&str]] = &[
     &["error", "forward"],
     &["options"],
     &["table"],
-    &["format"],
+    &["format", "functions"],
     &["stats"],
     &["scan", "group"],
     &["transaction"],
     &["writer"],
     &["physical_plan"],
-    &["search"],
+    &["history", "search"],
     &["maintenance"],
     &["builders", "provider"],
     &["dataframe", "factory"],
@@ -25,6 +25,7 @@ const LAYERS: &[&[&str]] = &[
     &["files"],
     &["sql"],
     &["session"],
+    &["cli"],
 ];
 
 fn layer(module: &str) -> Option<usize> {

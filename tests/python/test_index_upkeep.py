@@ -15,7 +15,8 @@ KINDS = {
     "INVERTED": ("s", None),
     "IVF_FLAT": ("v", None),
 }
-CHANGE = "UPDATE t SET s = 'new', l = ['new'], v = [9, 9] WHERE id"
+# It sets every column, so that the rows move.
+CHANGE = "UPDATE t SET id = abs(id), s = 'new', l = ['new'], v = [9, 9] WHERE id"
 APPEND = "OPTIMIZE INDEXES ON t WITH (mode = 'append')"
 ADD = "INSERT INTO t VALUES (4, 'old', ['old'], [0, 0])"
 # Rows 1 and 2 are in one fragment and row 3 in another. With each history, the rows still 'old'.

@@ -44,7 +44,7 @@ def on_the_test_server(db, sql):
     [
         pytest.param(sql, id=f"{page.name}-{number}")
         for page in sorted(ROOT.glob("docs/*.md"))
-        # The examples of that page build on each other, and run with the sqllogictest files.
+        # The examples of the SQL pages run with the sqllogictest files.
         if page.name != "sql.md"
         for number, sql in enumerate(blocks(page, "sql"), 1)
     ],
@@ -68,6 +68,6 @@ def test_example(name):
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
         for target in re.findall(r"\]\(([\w./-]+)(?:#[\w-]*)?\)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"

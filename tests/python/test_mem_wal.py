@@ -37,6 +37,7 @@ def writer(db):
         "INSERT OVERWRITE t VALUES (9, 'z', 9)",
         "CREATE OR REPLACE TABLE t AS SELECT 1 AS id",
         "COPY (SELECT 1 AS id) TO 't.lance' OPTIONS (mode 'overwrite')",
+        "INSERT INTO t REPLACE WHERE id > 1 VALUES (9, 'z', 9)",
         "TRUNCATE t",
         "RESTORE TABLE t TO VERSION AS OF 2",
     ],
@@ -51,6 +52,7 @@ def test_what_would_break_the_log_is_refused(db, writer, statement):
     "statement, ids",
     [
         ("INSERT INTO t VALUES (4, 'd', 4)", [1, 2, 4]),
+        ("INSERT WITH SCHEMA EVOLUTION INTO t (id, m) VALUES (4, 4)", [1, 2, 4]),
         ("REPLACE INTO t VALUES (2, 'd', 4)", [1, 2]),
         ("UPDATE t SET s = 'x' WHERE id = 1", [1, 2]),
         ("DELETE FROM t WHERE id = 1", [2]),
@@ -72,3 +74,9 @@ def test_the_log_outlives_other_statements(db, writer, statement, ids):
     with dataset.mem_wal_writer(SHARD) as successor:
         found = successor.lsm_scanner().project(["id"]).to_table()["id"].to_pylist()
     assert sorted(found) == sorted([*ids, 3])
+
+
+def test_a_key_is_not_added_over_logged_rows(db):
+    db.sql("CREATE TABLE t (id BIGINT NOT NULL) AS VALUES (1)")
+    lance.dataset(db.table("t")).initialize_mem_wal(unsharded=True)
+    assert "MemWAL" in db.error("ALTER TABLE t ADD PRIMARY KEY (id)")

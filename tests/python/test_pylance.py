@@ -9,6 +9,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
+# Long text that repeats itself is stored in another way than text that does not.
+LETTER = " ".join(str(n**7) for n in range(40))
+
 
 def many_types(rows):
     """Every fifth value of each column but `id` is NULL."""
@@ -28,6 +31,9 @@ def many_types(rows):
             "at": column(lambda n: start + dt.timedelta(seconds=n), pa.timestamp("us", "UTC")),
             "kind": column(lambda n: ["a", "", "ünï"][n % 3], pa.string()),
             "text": column(lambda n: f"row number {n} " * (n % 4), pa.string()),
+            "cost": column(lambda n: Decimal(n * 7919 % 99991 - 5000) / 100, pa.decimal128(7, 2)),
+            "essay": column(lambda n: " ".join(hex(n * k**5) for k in range(n % 60)), pa.string()),
+            "letter": column(lambda n: f"{n}: {LETTER}", pa.string()),
             "bytes": column(lambda n: bytes([n % 256]) * (n % 9), pa.binary()),
             "list": column(lambda n: list(range(n % 4)), pa.list_(pa.int32())),
             "vector": pa.array([[n, 0.5] for n in range(rows)], pa.list_(pa.float32(), 2)),

@@ -85,7 +85,7 @@ def test_backslash_commands(db, start):
     shell.run("\\?\r", then="skipped\nlance> \\?\nA statement")
     shell.run("\\d\r", then="| people | table |")
     shell.run("\\d people\r", then="| age         | Int32")
-    shell.run("\\x\r", then="\\x is not a command")
+    shell.run("\\y\r", then="\\y is not a command")
     shell.process.send("\\q\r")
     assert shell.exit_code() == 0
 
@@ -158,3 +158,17 @@ def test_data_cannot_control_the_terminal(start, output_format):
     shell = start("--format", output_format)
     shell.run("SELECT chr(27) || ']0;title' || chr(7) || chr(155) AS v;\r", then="1 row")
     assert b"\x1b]0;" not in shell.raw and "\x9b".encode() not in shell.raw
+
+
+def test_tables_fit_the_terminal(start):
+    terminal = start()
+    terminal.run("SELECT 1 AS n, repeat('日', 200) AS text;\r", then="1 row")
+    assert f"| 1 | {'日' * 55}…  |" in terminal.raw.decode()
+    assert "+---+" + "-" * 114 + "+" in terminal.text().splitlines()
+
+    columns = ", ".join(f"'{n:020}' AS c{n}" for n in range(9))
+    terminal.run(f"SELECT {columns};\r", then="5 of 9 columns fit")
+    assert f"| {4:020} | … |" in terminal.text()
+    terminal.run("\\x\r", then="Expanded display is on.")
+    terminal.run(f"SELECT {columns};\r", then=f"c8 | {8:020}")
+    terminal.run("\\format arrow\r", then="send the output to a file or a pipe")

@@ -93,7 +93,7 @@ def refusal(make, version, name):
     has_struct = make in (column_kinds.plain, column_kinds.extensions, column_kinds.packed_struct)
     if name in ADDS_NULLS and has_struct and version == "2.0":
         return "2.0 cannot hold a NULL struct"
-    if name == "optimize_nulls" and make is column_kinds.packed_struct:
+    if name == "optimize_nulls" and make is column_kinds.packed_struct and version != "2.2":
         # Lance cannot compact a NULL packed struct, in pylance 14 and 15 either.
         return "Not supported"
     if name == "create_as_2_1" and make is column_kinds.plain and version == "2.2":

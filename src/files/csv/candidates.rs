@@ -20,27 +20,27 @@ const MAX_EXACT_IN_FLOAT: u64 = 1 << 53;
 const MAX_LATER_VALUES: u64 = 200;
 
 /// A value to quote in a message, and where it was.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(super) struct Example {
     pub(super) position: Position,
     pub(super) text: String,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Position {
     pub(super) file: usize,
     pub(super) offset: u64,
 }
 
 /// Facts about a column's values, parsed as numbers with one decimal mark.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) struct NumberStats {
     pub(super) has_fraction: bool,
     has_large_integer: bool,
 }
 
 /// Facts about a column's values, parsed as dates in one order.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) struct DateStats {
     pub(super) has_time: bool,
     pub(super) has_zone: bool,
@@ -65,7 +65,7 @@ pub(super) enum Kind {
     Other,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone, PartialEq)]
 pub(super) struct TypeCandidates {
     pub(super) kind: Kind,
     /// The values seen while the column could still be something other than text.
@@ -118,6 +118,15 @@ impl TypeCandidates {
             could_be_codes: options.decimal.is_none(),
             ..Self::default()
         }
+    }
+
+    /// Whether any further values would do the same to both. They may have counted different numbers.
+    pub(super) fn behaves_as(&self, other: &Self) -> bool {
+        let uncounted = |candidates: &Self| Self {
+            typed_values: candidates.typed_values.min(1),
+            ..candidates.clone()
+        };
+        uncounted(self) == uncounted(other)
     }
 
     pub(super) fn is_text(&self) -> bool {

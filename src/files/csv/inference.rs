@@ -9,13 +9,12 @@ use datafusion::error::{DataFusionError, Result};
 use indexmap::IndexMap;
 
 use super::Options;
-use super::candidates::{Example, Kind, NULL_WORDS, Position, TypeCandidates};
+use super::candidates::{Example, Kind, NULL_WORDS, TypeCandidates};
 use super::column::{ColumnFormat, ColumnType, Spelling};
 use super::date::DateOrder;
 use super::layout::Layout;
 use super::number::DecimalMark;
-use super::records::Records;
-use crate::files::skipped::Skipped;
+use super::observation::{FileValues, Reading};
 
 /// A column of the files that have one delimiter. Files with another come from another program or
 /// country, and may spell their numbers and dates differently.
@@ -26,11 +25,11 @@ struct Column<'a> {
     candidates: TypeCandidates,
 }
 
-/// For each file, the formats of its columns and the rows that `ignore_errors` left out.
+/// For each file, the formats of its columns and what reading it has shown.
 pub(super) fn infer_columns(
     layouts: &[Layout],
     options: &Options,
-) -> Result<Vec<(Vec<ColumnFormat>, Skipped)>> {
+) -> Result<Vec<(Vec<ColumnFormat>, Reading)>> {
     let mut columns: Vec<Column> = Vec::new();
     let mut known = HashMap::new();
     let mut files = Vec::new();
@@ -47,21 +46,23 @@ pub(super) fn infer_columns(
                 columns.len() - 1
             }));
         }
-        let mut records = Records::open(layout)?;
-        while records.advance()? {
-            let offset = records.offset();
-            for (column, cell) in own.iter().zip(records.cells()) {
-                let candidates = &mut columns[*column].candidates;
-                candidates.observe(cell, Position { file, offset }, options.nulls.as_deref());
-            }
+        let mut candidates = Vec::from_iter(own.iter().map(|at| columns[*at].candidates.clone()));
+        let values = FileValues {
+            layout: layout.clone(),
+            file,
+            nulls: options.nulls.clone(),
+        };
+        let reading = values.observe(&mut candidates)?;
+        for (at, candidates) in own.iter().zip(candidates) {
+            columns[*at].candidates = candidates;
         }
-        files.push((own, records.skipped));
+        files.push((own, reading));
     }
 
     let formats = choose_formats(&columns, layouts, options)?;
-    let of_file = |(own, skipped): (Vec<usize>, Skipped)| {
+    let of_file = |(own, reading): (Vec<usize>, Reading)| {
         let own = own.into_iter().map(|column| formats[column].clone());
-        (own.collect(), skipped)
+        (own.collect(), reading)
     };
     Ok(files.into_iter().map(of_file).collect())
 }

@@ -9,6 +9,7 @@ use datafusion::error::Result;
 use super::Options;
 use super::date::{self, DateOrder};
 use super::number::{self, DecimalMark};
+use crate::files::blocks::Blocks;
 use crate::files::text::TextFile;
 
 const SAMPLE_BYTES: u64 = 1 << 20;
@@ -51,6 +52,11 @@ pub(super) struct Layout {
 }
 
 impl Layout {
+    /// The table's text, from its header on.
+    pub(super) fn blocks(&self) -> Result<Blocks> {
+        Blocks::open(&self.file, self.start, self.dialect.quoted.then_some(b'"'))
+    }
+
     /// `None` if the file has no rows, not even a header.
     pub(super) fn detect(file: TextFile, options: &Options) -> Result<Option<Self>> {
         let mut bytes = Vec::new();

@@ -10,6 +10,7 @@ mod date;
 mod inference;
 mod layout;
 mod number;
+mod observation;
 mod records;
 
 use std::sync::Arc;
@@ -53,7 +54,7 @@ pub(super) fn open(
 
     let inferred = inference::infer_columns(&layouts, options)?;
     let mut skipped = Vec::new();
-    for ((layout, number), (formats, bad_rows)) in layouts.iter().zip(numbers).zip(inferred) {
+    for ((layout, number), (formats, reading)) in layouts.iter().zip(numbers).zip(inferred) {
         let field = |(name, format): (&String, &ColumnFormat)| {
             let given = options.types.get(name).cloned();
             Field::new(name, given.unwrap_or_else(|| format.data_type()), true)
@@ -63,10 +64,11 @@ pub(super) fn open(
             layout: layout.clone(),
             formats: formats.into(),
             schema: Arc::new(Schema::new(fields)),
+            has_whole_blocks: reading.has_whole_blocks,
         };
         let left_out = match options.ignore_errors && !options.types.is_empty() {
             true => rows.count_bad_rows()?,
-            false => bad_rows,
+            false => reading.skipped,
         };
         skipped.push((&layout.file, left_out));
         opened[number] = Some(Arc::new(rows));
@@ -104,6 +106,7 @@ struct CsvRows {
     layout: Layout,
     formats: Arc<[ColumnFormat]>,
     schema: SchemaRef,
+    has_whole_blocks: bool,
 }
 
 impl CsvRows {
@@ -114,7 +117,11 @@ impl CsvRows {
         Ok(records.skipped)
     }
 
-    fn next_batch(&self, records: &mut Records, batch_size: usize) -> Result<Option<RecordBatch>> {
+    fn next_batch(
+        &self,
+        records: &mut Records<'_>,
+        batch_size: usize,
+    ) -> Result<Option<RecordBatch>> {
         let mut columns: Vec<_> = self.formats.iter().map(ColumnBuilder::new).collect();
         let (mut spans, mut bytes) = (Vec::new(), 0);
         while spans.len() < batch_size && bytes < MAX_BATCH_BYTES && records.advance()? {
@@ -143,7 +150,19 @@ impl TextRows for CsvRows {
     }
 
     fn start(&self, batch_size: usize) -> Result<NextBatch> {
-        let (rows, mut records) = (self.clone(), Records::open(&self.layout)?);
-        Ok(Box::new(move || rows.next_batch(&mut records, batch_size)))
+        let rows = self.clone();
+        // All rows of a block are in memory at once, and padding can make them very many values.
+        if !self.has_whole_blocks || self.layout.null_padding {
+            let mut records = Records::open(&self.layout)?;
+            return Ok(Box::new(move || rows.next_batch(&mut records, batch_size)));
+        }
+        let (blocks, file) = (self.layout.blocks()?, self.layout.file.clone());
+        Ok(blocks.into_batches(file, move |block, batches| {
+            let mut records = Records::of_block(&rows.layout, &block)?;
+            while let Some(batch) = rows.next_batch(&mut records, batch_size)? {
+                batches.push(batch);
+            }
+            Ok(())
+        }))
     }
 }

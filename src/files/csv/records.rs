@@ -1,21 +1,24 @@
 //! The rows of a file under its header, each checked to have the header's width.
 
 use std::fmt;
-use std::io::{self, Read};
+use std::io::Read;
 
 use csv::{ByteRecord, StringRecord};
 use datafusion::error::{DataFusionError, Result};
 
 use super::layout::{Layout, used_width};
+use crate::files::blocks::Block;
 use crate::files::skipped::Skipped;
 
 /// A sentinel line after the text. `csv` 1 accepts a quote that is never closed, and the sentinel
 /// then ends up inside the last value.
 const END: &str = "\0end of file\0";
 
-pub(super) struct Records {
+pub(super) struct Records<'a> {
     layout: Layout,
-    reader: csv::Reader<Box<dyn Read>>,
+    reader: csv::Reader<Box<dyn Read + 'a>>,
+    /// Where the reader's text starts in the file's.
+    start: u64,
     row: StringRecord,
     /// The previous row's buffer, to read the next one into.
     spare: Option<ByteRecord>,
@@ -29,23 +32,39 @@ pub(super) struct Span {
     lines: u64,
 }
 
-impl Records {
+impl<'a> Records<'a> {
     pub(super) fn open(layout: &Layout) -> Result<Self> {
-        let mut text = layout.file.read()?;
-        let skipped = io::copy(&mut text.by_ref().take(layout.start), &mut io::sink());
-        skipped.map_err(|error| layout.file.error(error))?;
-        let text = Box::new(text.chain(&b"\n"[..]).chain(END.as_bytes()));
-        let mut records = Self {
-            reader: layout.dialect.reader(text as _),
-            layout: layout.clone(),
-            row: StringRecord::new(),
-            spare: None,
-            skipped: Skipped::default(),
-        };
+        Self::new(layout, layout.file.read_from(layout.start)?, layout.start)
+    }
+
+    /// The rows of a block that starts where a row does. If it ends inside one, that is an error.
+    pub(super) fn of_block(layout: &Layout, block: &'a Block) -> Result<Self> {
+        if block.offset == layout.start {
+            return Self::new(layout, &block.bytes[..], block.offset);
+        }
+        // With the line break before it, so that `csv` looks for no byte-order mark here.
+        let text = b"\n".chain(&block.bytes[..]);
+        Ok(Self::headless(layout, text, block.offset - 1))
+    }
+
+    fn new(layout: &Layout, text: impl Read + 'a, start: u64) -> Result<Self> {
+        let mut records = Self::headless(layout, text, start);
         if layout.header.is_some() {
             records.read_row()?;
         }
         Ok(records)
+    }
+
+    fn headless(layout: &Layout, text: impl Read + 'a, start: u64) -> Self {
+        let text = Box::new(text.chain(&b"\n"[..]).chain(END.as_bytes()));
+        Self {
+            reader: layout.dialect.reader(text as _),
+            start,
+            layout: layout.clone(),
+            row: StringRecord::new(),
+            spare: None,
+            skipped: Skipped::default(),
+        }
     }
 
     /// Moves to the next row, past empty ones. False at the end.
@@ -88,7 +107,7 @@ impl Records {
 
     /// Where the current row starts in the file's text.
     pub(super) fn offset(&self) -> u64 {
-        self.layout.start + self.row.position().map_or(0, |position| position.byte())
+        self.start + self.row.position().map_or(0, |position| position.byte())
     }
 
     pub(super) fn error(&self, cause: impl fmt::Display) -> DataFusionError {
@@ -122,7 +141,7 @@ impl Records {
         let mut bytes = self.spare.take().unwrap_or_default();
         let found = self.reader.read_byte_record(&mut bytes);
         let found = found.map_err(|error| self.layout.file.error(error))?;
-        let offset = self.layout.start + bytes.position().map_or(0, |position| position.byte());
+        let offset = self.start + bytes.position().map_or(0, |position| position.byte());
         match bytes.as_slice().strip_suffix(END.as_bytes()) {
             None => {}
             Some([]) => return Ok(false),

@@ -1,35 +1,41 @@
 //! Splits a mini-block chunk into its buffers and decompresses them.
 //!
-//! Values that are stored plainly, bit-packed, as runs or with FSST are left in place so that single
-//! ones can be picked out. Lance decompresses everything else.
+//! Values that are stored plainly, bit-packed, as runs, with FSST or as our decimals are left in place
+//! so that single ones can be picked out. Lance decompresses everything else.
 
-use arrow::array::BooleanBufferBuilder;
-use arrow::buffer::{BooleanBuffer, Buffer, ScalarBuffer};
+use arrow::buffer::{Buffer, ScalarBuffer};
 use lance_encoding::buffer::LanceBuffer;
 use lance_encoding::compression::{
     BlockDecompressor, DecompressionStrategy, DefaultDecompressionStrategy, MiniBlockDecompressor,
 };
 use lance_encoding::data::DataBlock;
-use lance_encoding::format::metadata::CompressiveEncoding;
 use lance_encoding::format::metadata::compressive_encoding::Compression;
+use lance_encoding::format::metadata::{CompressionScheme, CompressiveEncoding};
 use lance_encoding::format::pb21::{self, MiniBlockLayout};
 use prost::Message;
 
 use super::file::{Damage, damage};
 use super::fsst::SymbolTable;
 use super::layout::integer;
-use super::rows::Picks;
 use super::values::Values;
 use super::words::PACKED_VALUES;
+use crate::format::decimals::StridedBlock;
+use crate::format::lz4;
 
 const BUFFER_ALIGNMENT: usize = 8;
 const MAX_BUFFERS: u64 = 16;
+/// More than any chunk of lists has. A damaged count could exhaust memory.
+const MAX_LEVELS: u64 = 1 << 24;
 const STRATEGY: DefaultDecompressionStrategy = DefaultDecompressionStrategy {};
 
 #[derive(Debug)]
 pub(super) struct ChunkDecoder {
     /// For definition levels, where zero means that a value is there.
     levels: Option<Box<dyn BlockDecompressor>>,
+    /// For repetition levels, which only lists have.
+    repetitions: Option<Box<dyn BlockDecompressor>>,
+    /// Whether LZ4 has to expand the first buffer before `codec` applies.
+    is_lz4: bool,
     codec: Codec,
     buffers: usize,
     has_wide_sizes: bool,
@@ -55,9 +61,23 @@ enum Codec {
 pub(super) struct Chunk<'a> {
     decoder: &'a ChunkDecoder,
     rows: u32,
+    stated_levels: u16,
+    repetitions: Option<Buffer>,
     levels: Option<Buffer>,
     first_buffer: Buffer,
     more_buffers: Vec<Buffer>,
+}
+
+/// Decompressed levels of 16 bits each.
+pub(super) struct Levels {
+    bytes: Buffer,
+    count: usize,
+}
+
+impl Levels {
+    pub(super) fn as_slice(&self) -> &[[u8; 2]] {
+        &self.bytes.as_chunks().0[..self.count]
+    }
 }
 
 impl ChunkDecoder {
@@ -66,13 +86,22 @@ impl ChunkDecoder {
         else {
             return Err(damage("a page does not say how it is compressed"));
         };
+        let values = current(values)?;
+        let expanded = match &values.compression {
+            Some(Compression::General(general))
+                if general.compression.map(|it| it.scheme())
+                    == Some(CompressionScheme::CompressionAlgorithmLz4) =>
+            {
+                general.values.as_deref()
+            }
+            _ => None,
+        };
+        let decompressor = |levels: &Option<_>| levels.as_ref().map(block_decompressor).transpose();
         Ok(Self {
-            levels: layout
-                .def_compression
-                .as_ref()
-                .map(block_decompressor)
-                .transpose()?,
-            codec: Codec::new(&current(values)?, layout.dictionary.is_some())?,
+            levels: decompressor(&layout.def_compression)?,
+            repetitions: decompressor(&layout.rep_compression)?,
+            is_lz4: expanded.is_some(),
+            codec: Codec::new(expanded.unwrap_or(&values), layout.dictionary.is_some())?,
             buffers: layout.num_buffers as usize,
             has_wide_sizes: layout.has_large_chunk,
         })
@@ -91,7 +120,8 @@ impl ChunkDecoder {
 
     /// A chunk is the number of levels, the size of each buffer, and then the buffers, padded.
     pub(super) fn open(&self, bytes: &Buffer, rows: u32) -> Result<Chunk<'_>, Damage> {
-        let sizes_at = if self.has_nulls() { 4 } else { 2 };
+        let levels_at = if self.repetitions.is_some() { 4 } else { 2 };
+        let sizes_at = levels_at + if self.has_nulls() { 2 } else { 0 };
         let size_width = if self.has_wide_sizes { 4 } else { 2 };
         let mut end = sizes_at + self.buffers * size_width;
         let mut next_buffer = |size: u64| {
@@ -109,9 +139,13 @@ impl ChunkDecoder {
         Ok(Chunk {
             decoder: self,
             rows,
+            stated_levels: integer::<2>(bytes, 0) as u16,
+            repetitions: (self.repetitions.is_some())
+                .then(|| next_buffer(integer::<2>(bytes, 2)))
+                .transpose()?,
             levels: self
                 .has_nulls()
-                .then(|| next_buffer(integer::<2>(bytes, 2)))
+                .then(|| next_buffer(integer::<2>(bytes, levels_at)))
                 .transpose()?,
             first_buffer: next_buffer(size(0))?,
             more_buffers: (1..self.buffers)
@@ -165,32 +199,65 @@ fn flat_bits(encoding: &CompressiveEncoding) -> Option<u64> {
 }
 
 impl<'a> Chunk<'a> {
-    pub(super) fn append_validity(
-        &self,
-        picks: &Picks<'_>,
-        valid: &mut BooleanBufferBuilder,
-    ) -> Result<(), Damage> {
-        let (Some(decompressor), Some(levels)) = (&self.decoder.levels, &self.levels) else {
-            return Ok(());
-        };
-        let levels = decompressor.decompress(Some(levels.clone().into()), self.rows.into())?;
-        let Values::Fixed { bits: 16, bytes } = Values::from_block(levels, self.rows)? else {
-            return Err(damage("definition levels have the wrong width"));
-        };
-        let (levels, _) = bytes.as_chunks::<2>();
-        valid.append_buffer(&match picks {
-            Picks::Run(run) => {
-                let levels = &levels[run.clone()];
-                BooleanBuffer::collect_bool(levels.len(), |at| levels[at] == [0, 0])
+    pub(super) fn definition_levels(&self) -> Result<Option<Levels>, Damage> {
+        let stored = self.decoder.levels.as_deref().zip(self.levels.as_ref());
+        let levels = stored.map(|(decompressor, bytes)| self.expand_levels(decompressor, bytes));
+        levels.transpose()
+    }
+
+    pub(super) fn repetition_levels(&self) -> Result<Levels, Damage> {
+        match (&self.decoder.repetitions, &self.repetitions) {
+            (Some(decompressor), Some(bytes)) => self.expand_levels(decompressor.as_ref(), bytes),
+            _ => Err(damage("a chunk of lists has no repetition levels")),
+        }
+    }
+
+    fn level_count(&self) -> Result<u32, Damage> {
+        if self.repetitions.is_none() {
+            return Ok(self.rows);
+        }
+        // Older writers let the stated count wrap at 16 bits. Levels that are runs show the true one.
+        let streams = [
+            (&self.decoder.repetitions, &self.repetitions),
+            (&self.decoder.levels, &self.levels),
+        ];
+        for stream in streams {
+            if let (Some(decompressor), Some(bytes)) = stream
+                && let Some(count) = decompressor.infer_num_values(&bytes.clone().into())?
+            {
+                return match count <= MAX_LEVELS && count as u16 == self.stated_levels {
+                    true => Ok(count as u32),
+                    false => Err(damage("a chunk has the wrong number of levels")),
+                };
             }
-            Picks::Picked { rows, first_row } => BooleanBuffer::collect_bool(rows.len(), |at| {
-                levels[(rows[at] - first_row) as usize] == [0, 0]
+        }
+        Ok(self.stated_levels.into())
+    }
+
+    fn expand_levels(
+        &self,
+        decompressor: &dyn BlockDecompressor,
+        bytes: &Buffer,
+    ) -> Result<Levels, Damage> {
+        let (bytes, count) = (LanceBuffer::from(bytes.clone()), self.level_count()?);
+        match Values::from_block(decompressor.decompress(Some(bytes), count.into())?, count)? {
+            Values::Fixed { bits: 16, bytes } => Ok(Levels {
+                bytes,
+                count: count as usize,
             }),
-        });
-        Ok(())
+            _ => Err(damage("levels have the wrong width")),
+        }
     }
 
     pub(super) fn values(mut self) -> Result<Values<'a>, Damage> {
+        if self.decoder.is_lz4 {
+            if matches!(self.decoder.codec, Codec::Flat { bits: 128 })
+                && let Some(block) = StridedBlock::parse(&self.first_buffer, self.rows as usize)
+            {
+                return Ok(Values::Strided(block));
+            }
+            self.first_buffer = lz4::decompress(&self.first_buffer)?.into();
+        }
         match &self.decoder.codec {
             Codec::Flat { bits } => Values::fixed(*bits, self.first_buffer, self.rows),
             Codec::Packed { bits } if self.rows as usize <= PACKED_VALUES => Ok(Values::Packed {

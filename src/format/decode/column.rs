@@ -1,11 +1,13 @@
-//! The page reader for one flat column of one data file.
+//! The page reader for one column of one data file.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use arrow::datatypes::DataType;
 use datafusion::error::Result;
 use futures::future::try_join_all;
+use lance_encoding::format::pb21::RepDefLayer;
 use tokio::sync::OnceCell;
 
 use super::context::MetadataCache;
@@ -67,7 +69,12 @@ impl PageReader {
         }))
     }
 
-    pub(super) async fn fetch(&self, rows: &Rows, cache: &MetadataCache) -> Result<Fetched> {
+    /// The parts of the file that hold `rows`. Finding them may take a read.
+    pub(super) async fn ranges(
+        &self,
+        rows: &Rows,
+        cache: &MetadataCache,
+    ) -> Result<Vec<Range<u64>>> {
         let mut loads = Vec::new();
         for (position, spec, _) in self.touched(rows) {
             if !self.pages[position].initialized() {
@@ -81,7 +88,17 @@ impl PageReader {
         for (position, _, rows) in self.touched(rows) {
             self.page(position)?.add_ranges(&rows, &mut ranges);
         }
-        self.file.fetch(ranges, self.file.coalesce_gap()).await
+        Ok(ranges)
+    }
+
+    /// Whether the column lies in structs, and none of them is NULL in any row.
+    pub(super) fn has_no_null_parent(&self) -> bool {
+        let is_list = matches!(self.data_type, DataType::List(_) | DataType::LargeList(_));
+        self.layout.pages.iter().flatten().all(|page| {
+            let parents = page.layers().get(1 + usize::from(is_list)..);
+            let is_valid = |layer: &i32| *layer == i32::from(RepDefLayer::RepdefAllValidItem);
+            parents.is_some_and(|parents| !parents.is_empty() && parents.iter().all(is_valid))
+        })
     }
 
     pub(super) fn stored_bytes(&self) -> u64 {
@@ -139,10 +156,7 @@ impl PageReader {
         if let Some(page) = cache.pages.get(&key) {
             return Ok(page);
         }
-        let index = self
-            .file
-            .fetch(Page::index_ranges(spec), self.file.coalesce_gap())
-            .await?;
+        let index = self.file.fetch(Page::index_ranges(spec)).await?;
         let page = Arc::new(self.catch_panics(|| Page::new(spec, &index, &self.data_type))?);
         cache.pages.insert(key, Arc::clone(&page));
         Ok(page)

@@ -28,19 +28,21 @@ const MAX_CONCURRENT_REQUESTS: usize = 64;
 pub(crate) enum ReadColumn {
     Stored(Box<StoredColumn>, FieldRef),
     System(SystemColumn, FieldRef),
+    /// The size of each value of a blob column.
+    BlobSize(Box<StoredColumn>, FieldRef),
 }
 
 impl ReadColumn {
     pub(crate) fn field(&self) -> &FieldRef {
         match self {
-            Self::Stored(_, field) | Self::System(_, field) => field,
+            Self::Stored(_, field) | Self::System(_, field) | Self::BlobSize(_, field) => field,
         }
     }
 
     pub(crate) fn stored(&self) -> Option<&StoredColumn> {
         match self {
             Self::Stored(column, _) => Some(column),
-            Self::System(..) => None,
+            Self::System(..) | Self::BlobSize(..) => None,
         }
     }
 }

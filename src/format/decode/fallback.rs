@@ -1,4 +1,4 @@
-//! Reads through Lance what the page reader does not: nested and wide values, blobs, overlays,
+//! Reads through Lance what the page reader does not: deeply nested values, blobs, overlays,
 //! older files and system columns.
 
 use std::panic::AssertUnwindSafe;
@@ -46,7 +46,9 @@ impl LanceReader {
         let mut field_ids = Vec::new();
         for column in columns {
             match &context.columns[*column] {
-                ReadColumn::Stored(stored, _) => field_ids.push(stored.field.id),
+                ReadColumn::Stored(stored, _) | ReadColumn::BlobSize(stored, _) => {
+                    field_ids.push(stored.field.id)
+                }
                 ReadColumn::System(SystemColumn::RowId, _) => config.with_row_id = true,
                 ReadColumn::System(SystemColumn::RowAddress, _) => config.with_row_address = true,
                 ReadColumn::System(SystemColumn::CreatedAtVersion, _) => {
@@ -58,8 +60,15 @@ impl LanceReader {
             }
         }
         let mut projection = dataset.schema().project_by_ids(&field_ids, true);
+        let is_legacy = fragment.files.iter().any(is_legacy);
+        // A size has a reader to itself.
+        let reads_sizes =
+            matches!(columns, [only] if matches!(context.columns[*only], ReadColumn::BlobSize(..)));
         for field in &mut projection.fields {
-            field.unload_blobs_recursive();
+            match reads_sizes && !is_legacy {
+                true => field.unloaded_mut(),
+                false => field.unload_blobs_recursive(),
+            }
         }
         let files: Vec<_> = fragment
             .files
@@ -72,7 +81,7 @@ impl LanceReader {
         Ok(Self {
             reader,
             columns: columns.to_vec(),
-            is_legacy: fragment.files.iter().any(is_legacy),
+            is_legacy,
             name,
         })
     }
@@ -128,7 +137,9 @@ pub(super) fn is_legacy(file: &DataFile) -> bool {
 
 fn column_of(batch: &RecordBatch, column: &ReadColumn) -> Result<ArrayRef> {
     let (name, below) = match column {
-        ReadColumn::Stored(stored, _) => (stored.path[0].as_str(), &stored.path[1..]),
+        ReadColumn::Stored(stored, _) | ReadColumn::BlobSize(stored, _) => {
+            (stored.path[0].as_str(), &stored.path[1..])
+        }
         ReadColumn::System(system, _) => (system.name(), &[][..]),
     };
     let top = batch.column_by_name(name);
@@ -140,7 +151,7 @@ fn column_of(batch: &RecordBatch, column: &ReadColumn) -> Result<ArrayRef> {
         ReadColumn::Stored(stored, field) => {
             to_sql_array(&(&stored.field).into(), array, field.data_type())
         }
-        ReadColumn::System(..) => Ok(array),
+        ReadColumn::System(..) | ReadColumn::BlobSize(..) => Ok(array),
     }
 }
 
@@ -173,7 +184,7 @@ pub(super) fn row_addresses<'a>(
 }
 
 /// Lance 14's `FragmentReader` panics on some damaged files.
-async fn catch_panics<T>(
+pub(super) async fn catch_panics<T>(
     name: &str,
     read: futures::future::BoxFuture<'_, lance::Result<T>>,
 ) -> Result<T> {

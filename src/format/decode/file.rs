@@ -14,6 +14,7 @@ use lance_table::format::DataFile;
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::context::{ColumnKey, ReadContext};
+use super::requests;
 use crate::error::At;
 use crate::format::checksum::BlockChecksums;
 use crate::format::paths::{data_file_path, display_path};
@@ -41,6 +42,7 @@ pub(super) struct FileReader {
     pub(super) name: Arc<str>,
     pub(super) size: u64,
     pub(super) block_size: u64,
+    is_local: bool,
     /// Set if reads are verified.
     checksums: Option<Arc<BlockChecksums>>,
     reader: Box<dyn Reader>,
@@ -71,6 +73,7 @@ impl FileReader {
             checksums: checksums.cloned(),
             size,
             block_size: store.block_size() as u64,
+            is_local: store.has_direct_local_paths(),
             reader: store.open_with_size(&path, size as usize).await.at(&path)?,
             #[cfg(target_os = "linux")]
             local: store
@@ -100,27 +103,23 @@ impl FileReader {
     pub(super) async fn load_tail(&self) -> Result<()> {
         let range = self.size.saturating_sub(self.block_size * TAIL_BLOCKS)..self.size;
         self.tail
-            .get_or_try_init(|| self.fetch(vec![range], 0))
+            .get_or_try_init(|| self.fetch(vec![range]))
             .await?;
         Ok(())
     }
 
-    pub(super) fn coalesce_gap(&self) -> u64 {
+    fn coalesce_gap(&self) -> u64 {
         let gap = self.block_size * BLOCKS_BETWEEN_REQUESTS;
         // Two ranges in one checksum block would each read all of it.
         (self.checksums.as_ref()).map_or(gap, |checksums| gap.max(checksums.block()))
     }
 
-    /// Reads `ranges`, in one request where they are at most `gap` bytes apart.
-    pub(super) async fn fetch(&self, mut ranges: Vec<Range<u64>>, gap: u64) -> Result<Fetched> {
-        ranges.sort_unstable_by_key(|range| range.start);
-        ranges.dedup_by(|next, request| {
-            let joins = next.start <= request.end.saturating_add(gap);
-            if joins {
-                request.end = request.end.max(next.end);
-            }
-            joins
-        });
+    /// Reads `ranges`, in one request where they lie close together.
+    pub(super) async fn fetch(&self, ranges: Vec<Range<u64>>) -> Result<Fetched> {
+        let ranges = match self.is_local {
+            true => requests::for_disk(ranges, self.coalesce_gap()),
+            false => requests::for_object_store(ranges, self.coalesce_gap()),
+        };
         let mut reads = Vec::with_capacity(ranges.len());
         for range in ranges {
             reads.push(async move {

@@ -4,18 +4,20 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, UInt32Array, UInt64Array, new_empty_array, new_null_array};
-use arrow::compute::{concat, take};
+use arrow::array::{Array, ArrayRef, UInt32Array, UInt64Array, new_null_array};
+use arrow::compute::take;
 use arrow::datatypes::{DataType, Field};
 use datafusion::common::internal_err;
 use datafusion::error::Result;
 use datafusion::execution::memory_pool::MemoryReservation;
-use futures::future::{try_join, try_join_all};
+use futures::future::{try_join_all, try_join3};
 use lance_table::format::{DataFile, Fragment};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-use super::column::{PageReader, cached_layout};
+use super::assembly::{ColumnFile, ColumnReader, joined};
+use super::blob_sizes::blob_sizes;
+use super::column::cached_layout;
 use super::context::{ReadColumn, ReadContext};
 use super::fallback::{LanceReader, is_legacy, read_blobs, row_addresses};
 use super::file::{Fetched, FileReader};
@@ -25,6 +27,7 @@ use crate::table::{ColumnLocation, StoredColumn, SystemColumn};
 
 /// Blobs lie outside their column's pages, so their size is a guess.
 const BLOB_BYTES: usize = 256 << 10;
+const DESCRIPTOR_BYTES: usize = 64;
 /// A decoded value takes at least a view or an offset, however well it was compressed.
 const MIN_VALUE_BYTES: usize = 16;
 
@@ -45,7 +48,7 @@ struct OpenColumn {
 }
 
 enum Source {
-    Pages(PageReader),
+    Pages(ColumnReader, Arc<FileReader>),
     Lance,
     Blobs,
     Nulls,
@@ -102,30 +105,61 @@ impl FragmentReader {
         buffers: &mut FetchedBuffers,
     ) -> Result<()> {
         self.width(columns).await?;
-        let (mut reads, mut through_lance) = (Vec::new(), Vec::new());
+        let (mut blobs, mut through_lance) = (Vec::new(), Vec::new());
+        let mut by_file: Vec<(&Arc<FileReader>, Vec<_>)> = Vec::new();
         for &column in columns
             .iter()
             .filter(|column| !buffers.0.contains_key(column))
         {
-            match self.column(column)?.source {
-                Source::Pages(_) | Source::Blobs => reads.push(self.fetch_column(column, rows)),
+            match &self.column(column)?.source {
+                Source::Pages(reader, file) => {
+                    match by_file.iter_mut().find(|known| Arc::ptr_eq(known.0, file)) {
+                        Some((_, readers)) => readers.push((column, reader)),
+                        None => by_file.push((file, vec![(column, reader)])),
+                    }
+                }
+                Source::Blobs => blobs.push(self.fetch_blobs(column, rows)),
                 Source::Lance => through_lance.push(column),
                 Source::Nulls | Source::Addresses => {}
             }
         }
-        let (direct, from_lance) = try_join(
-            try_join_all(reads),
+        let mut pages = Vec::new();
+        for (file, readers) in by_file {
+            pages.push(self.fetch_pages(file, readers, rows));
+        }
+        let (pages, blobs, from_lance) = try_join3(
+            try_join_all(pages),
+            try_join_all(blobs),
             self.fetch_through_lance(through_lance, rows),
         )
         .await?;
-        for (column, content) in direct.into_iter().chain(from_lance) {
+        let arrays = blobs.into_iter().chain(from_lance);
+        let arrays = arrays.map(|(column, content)| (vec![column], content));
+        for (columns, content) in pages.into_iter().chain(arrays) {
             let reservation = self.context.reserve(match &content {
                 Content::Bytes(fetched) => fetched.memory_size(),
                 Content::Array(_, array) => array.get_buffer_memory_size(),
             });
-            buffers.0.insert(column, Arc::new((content, reservation)));
+            let shared = Arc::new((content, reservation));
+            (buffers.0).extend(columns.into_iter().map(|it| (it, Arc::clone(&shared))));
         }
         Ok(())
+    }
+
+    /// Fetches several columns of one file together, so that they can share requests.
+    async fn fetch_pages(
+        &self,
+        file: &FileReader,
+        readers: Vec<(usize, &ColumnReader)>,
+        rows: &Rows,
+    ) -> Result<(Vec<usize>, Content)> {
+        let (mut columns, mut ranges) = (Vec::new(), Vec::new());
+        for (column, reader) in readers {
+            columns.push(column);
+            ranges.push(reader.ranges(rows, &self.context.cache));
+        }
+        let ranges = try_join_all(ranges).await?.concat();
+        Ok((columns, Content::Bytes(file.fetch(ranges).await?)))
     }
 
     /// `rows` of `column`, page by page.
@@ -139,7 +173,7 @@ impl FragmentReader {
             &self.column(column)?.source,
             buffers.0.get(&column).map(|entry| &entry.0),
         ) {
-            (Source::Pages(reader), Some(Content::Bytes(fetched))) => {
+            (Source::Pages(reader, _), Some(Content::Bytes(fetched))) => {
                 return reader.decode(rows, fetched);
             }
             (_, Some(Content::Array(all, array))) => subset(array, all, rows)?,
@@ -159,18 +193,14 @@ impl FragmentReader {
         rows: &Rows,
         buffers: &FetchedBuffers,
     ) -> Result<ArrayRef> {
-        let pages = self.decode_pages(column, rows, buffers)?.into_iter();
-        match &pages.map(Decoded::into_array).collect::<Result<Vec<_>>>()?[..] {
-            [] => Ok(new_empty_array(self.data_type(column))),
-            [array] => Ok(Arc::clone(array)),
-            arrays => Ok(concat(
-                &arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>(),
-            )?),
-        }
+        joined(
+            self.decode_pages(column, rows, buffers)?,
+            self.data_type(column),
+        )
     }
 
-    /// Where in `span` the pages of vectors among `columns` begin. A batch that crosses no such row
-    /// uses the fetched bytes without a copy.
+    /// Where in `span` the pages of vectors and lists among `columns` begin. A batch that crosses no
+    /// such row saves a copy.
     pub(crate) fn vector_page_starts(&self, columns: &[usize], span: Range<u32>) -> Vec<u32> {
         let mut starts = Vec::new();
         for column in columns
@@ -178,7 +208,7 @@ impl FragmentReader {
             .filter(|column| self.data_type(**column).is_nested())
         {
             if let Ok(OpenColumn {
-                source: Source::Pages(reader),
+                source: Source::Pages(ColumnReader::Leaf(reader), _),
                 ..
             }) = self.column(*column)
             {
@@ -194,7 +224,7 @@ impl FragmentReader {
         matches!(
             self.column(column),
             Ok(OpenColumn {
-                source: Source::Pages(_),
+                source: Source::Pages(..),
                 ..
             })
         )
@@ -210,19 +240,22 @@ impl FragmentReader {
             .map_or_else(|| internal_err!("column {column} is not open"), Ok)
     }
 
-    async fn fetch_column(&self, column: usize, rows: &Rows) -> Result<(usize, Content)> {
-        let content = match (
-            &self.column(column)?.source,
-            self.context.columns[column].stored(),
-        ) {
-            (Source::Pages(reader), _) => {
-                Content::Bytes(reader.fetch(rows, &self.context.cache).await?)
+    async fn fetch_blobs(&self, column: usize, rows: &Rows) -> Result<(usize, Content)> {
+        let content = match &self.context.columns[column] {
+            ReadColumn::BlobSize(blob, _) => {
+                let Some((_, Content::Array(rows, read))) =
+                    self.fetch_through_lance(vec![column], rows).await?.pop()
+                else {
+                    return internal_err!("column {column} was not read");
+                };
+                let sizes = blob_sizes(&self.context, self.fragment(), blob, &rows, &read).await?;
+                Content::Array(rows, sizes)
             }
-            (_, Some(stored)) => Content::Array(
+            ReadColumn::Stored(stored, _) => Content::Array(
                 rows.clone(),
                 read_blobs(&self.context, self.fragment(), stored, rows).await?,
             ),
-            (_, None) => return internal_err!("column {column} is not stored"),
+            ReadColumn::System(..) => return internal_err!("column {column} is not stored"),
         };
         Ok((column, content))
     }
@@ -256,6 +289,14 @@ impl FragmentReader {
     async fn open_column(&self, column: usize) -> Result<OpenColumn> {
         let stored = match &self.context.columns[column] {
             ReadColumn::Stored(stored, _) => stored,
+            ReadColumn::BlobSize(blob, _) => {
+                let source = match blob.locate(self.fragment()) {
+                    ColumnLocation::Absent => Source::Nulls,
+                    _ => Source::Blobs,
+                };
+                let width = DESCRIPTOR_BYTES;
+                return Ok(OpenColumn { source, width });
+            }
             ReadColumn::System(system, _) => {
                 let is_address = *system == SystemColumn::RowAddress
                     || (*system == SystemColumn::RowId
@@ -278,18 +319,27 @@ impl FragmentReader {
                 Source::Nulls
             }
             _ if stored.field.is_blob_v2() && stored.path.len() == 1 => Source::Blobs,
-            ColumnLocation::File { file, slot } if !is_legacy(file) && !has_json(stored) => {
-                let file = self.open_file(file).await?;
-                let layout = cached_layout(&self.context.cache, &file, slot).await?;
-                let reader =
-                    PageReader::new(file, slot, layout, self.data_type(column), self.rows)?;
-                reader.map_or(Source::Lance, Source::Pages)
+            _ if let Some(file) = stored.only_file(self.fragment())
+                && !is_legacy(file)
+                && !has_json(stored) =>
+            {
+                let file = ColumnFile {
+                    stored: file,
+                    reader: self.open_file(file).await?,
+                    cache: &self.context.cache,
+                    rows: self.rows,
+                };
+                let reader = ColumnReader::open(&file, &stored.field, self.data_type(column));
+                match reader.await? {
+                    Some(reader) => Source::Pages(reader, file.reader),
+                    None => Source::Lance,
+                }
             }
             _ => Source::Lance,
         };
         let width = match self.data_type(column).primitive_width() {
             // The page reader holds bytes as they are stored.
-            _ if let Source::Pages(reader) = &source => {
+            _ if let Source::Pages(reader, _) = &source => {
                 reader.stored_bytes().div_ceil(self.rows.max(1).into()) as usize
             }
             Some(width) => width,

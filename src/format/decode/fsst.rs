@@ -5,6 +5,8 @@ use super::file::{Damage, damage};
 /// The next byte stands for itself.
 pub(crate) const ESCAPE: u8 = 255;
 const SYMBOL_BYTES: usize = 8;
+/// This many codes are expanded in one step, if none of them is an escape.
+const GROUP: usize = 8;
 const MAGIC: &[u8] = b"TSSF";
 
 #[derive(Debug)]
@@ -51,6 +53,43 @@ impl SymbolTable {
         entries.map(|(code, (symbol, length))| (code, &symbol[..usize::from(length)]))
     }
 
+    /// The text of one long value, in `scratch`.
+    pub(super) fn expand_one<'a>(&self, mut codes: &[u8], scratch: &'a mut Vec<u8>) -> &'a [u8] {
+        const GROUP_BYTES: usize = GROUP * SYMBOL_BYTES;
+        const WINDOW: usize = GROUP_BYTES + SYMBOL_BYTES;
+        if scratch.len() < codes.len() * SYMBOL_BYTES + WINDOW {
+            scratch.resize(codes.len() * SYMBOL_BYTES + WINDOW, 0);
+        }
+        let (out, mut written) = (scratch.as_mut_slice(), 0);
+        while let Some(window) = out[written..].first_chunk_mut::<WINDOW>() {
+            let mut at = 0;
+            let put = |code: &u8| {
+                // The remainder changes nothing, but it spares a bounds check.
+                window[at % GROUP_BYTES..][..SYMBOL_BYTES]
+                    .copy_from_slice(&self.symbols[usize::from(*code)]);
+                at += usize::from(self.lengths[usize::from(*code)]);
+            };
+            match codes.split_first_chunk::<GROUP>() {
+                Some((group, rest)) if !has_escape(*group) => {
+                    group.iter().for_each(put);
+                    codes = rest;
+                }
+                _ => {
+                    let count = codes.iter().take_while(|code| **code != ESCAPE).count();
+                    codes[..count].iter().for_each(put);
+                    let [_, byte, rest @ ..] = &codes[count..] else {
+                        written += at;
+                        break;
+                    };
+                    window[at] = *byte;
+                    (at, codes) = (at + 1, rest);
+                }
+            }
+            written += at;
+        }
+        &out[..written]
+    }
+
     /// Expands `codes` to the start of `out`. Afterwards `starts[i]` is where the text of `codes[i]`
     /// begins, and `starts[codes.len()]` is the length. One loop over many strings has no branch
     /// to mispredict at the end of each.
@@ -79,4 +118,11 @@ impl SymbolTable {
         }
         starts[codes.len()] = written as u32;
     }
+}
+
+fn has_escape(codes: [u8; GROUP]) -> bool {
+    const ONES: u64 = u64::MAX / 0xFF;
+    // An escape is a zero byte of the complement, and only a zero byte starts a borrow.
+    let complement = !u64::from_le_bytes(codes);
+    complement.wrapping_sub(ONES) & !complement & ONES << 7 != 0
 }

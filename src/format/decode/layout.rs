@@ -18,7 +18,7 @@ const COLUMN_ENTRY_BYTES: u64 = 16;
 
 #[derive(Debug)]
 pub(super) struct ColumnLayout {
-    /// `None` unless the page reader knows the layout of every page.
+    /// `None` unless every page has a layout of 2.1 and 2.2 files.
     pub(super) pages: Option<Vec<PageSpec>>,
     pub(super) stored_bytes: u64,
     pub(super) memory_size: usize,
@@ -46,15 +46,15 @@ impl ColumnLayout {
         let footer = file
             .read(file.size.saturating_sub(FOOTER_BYTES)..file.size)
             .await?;
-        let (entry, has_flat_pages) =
+        let (entry, has_known_pages) =
             parse_footer(&footer, slot).map_err(|why| file.damaged(why))?;
         let entry = file.read(entry).await?;
         let (start, len) = (integer::<8>(&entry, 0), integer::<8>(&entry, 8));
         let metadata = file.read(start..start.saturating_add(len)).await?;
-        Self::parse(&metadata, has_flat_pages, file.size).map_err(|why| file.damaged(why))
+        Self::parse(&metadata, has_known_pages, file.size).map_err(|why| file.damaged(why))
     }
 
-    fn parse(bytes: &[u8], has_flat_pages: bool, file_size: u64) -> Result<Self, Damage> {
+    fn parse(bytes: &[u8], has_known_pages: bool, file_size: u64) -> Result<Self, Damage> {
         let metadata = ColumnMetadata::decode(bytes)?;
         let sizes = metadata.pages.iter().flat_map(|page| &page.buffer_sizes);
         let stored_bytes = sizes.fold(0, |total: u64, size| total.saturating_add(*size));
@@ -63,7 +63,7 @@ impl ColumnLayout {
         }
         let mut next_row = 0;
         let pages = metadata.pages.iter().map(|page| {
-            let spec = PageSpec::flat(page, next_row).filter(|_| has_flat_pages)?;
+            let spec = PageSpec::parse(page, next_row).filter(|_| has_known_pages)?;
             next_row = spec.rows.end;
             Some(spec)
         });
@@ -100,44 +100,56 @@ pub(crate) fn integer<const N: usize>(bytes: &[u8], at: usize) -> u64 {
         .fold(0, |value, byte| value << 8 | u64::from(*byte))
 }
 
+/// Whether each of these layers of a page is a value or a struct, and none is a list.
+pub(super) fn are_items(layers: &[i32]) -> bool {
+    let items = [
+        RepDefLayer::RepdefAllValidItem,
+        RepDefLayer::RepdefNullableItem,
+    ]
+    .map(i32::from);
+    layers.iter().all(|layer| items.contains(layer))
+}
+
 impl PageSpec {
-    /// `None` unless the page has one value for each row, in a layout that we decode.
-    fn flat(page: &column_metadata::Page, first_row: u32) -> Option<Self> {
+    fn parse(page: &column_metadata::Page, first_row: u32) -> Option<Self> {
         let Location::Direct(direct) = page.encoding.as_ref()?.location.as_ref()? else {
             return None;
         };
         let wrapped = Any::decode(&direct.encoding[..]).ok()?;
-        let layout = PageLayout::decode(&wrapped.value[..]).ok()?.layout?;
-        let (layers, is_known) = match &layout {
-            Layout::MiniBlockLayout(blocks) => (
-                &blocks.layers,
-                blocks.rep_compression.is_none() && blocks.num_items == page.length,
-            ),
-            Layout::ConstantLayout(constant) => {
-                let has_value = constant.inline_value.is_some() || page.buffer_sizes.len() % 2 == 1;
-                (
-                    &constant.layers,
-                    !has_value || constant.def_compression.is_none(),
-                )
-            }
-            Layout::FullZipLayout(zipped) => {
-                (&zipped.layers, u64::from(zipped.num_items) == page.length)
-            }
-            Layout::BlobLayout(_) => return None,
-        };
-        let items = [
-            RepDefLayer::RepdefAllValidItem,
-            RepDefLayer::RepdefNullableItem,
-        ]
-        .map(i32::from);
-        (is_known && layers.iter().all(|layer| items.contains(layer))).then_some(())?;
         let buffers = page.buffer_offsets.iter().zip(&page.buffer_sizes);
         Some(Self {
             rows: first_row..first_row.checked_add(page.length.try_into().ok()?)?,
             buffers: buffers
                 .map(|(start, len)| *start..start.saturating_add(*len))
                 .collect(),
-            layout,
+            layout: PageLayout::decode(&wrapped.value[..]).ok()?.layout?,
         })
+    }
+
+    /// What the values lie in, from the inside out: themselves, then lists and structs.
+    pub(super) fn layers(&self) -> &[i32] {
+        match &self.layout {
+            Layout::MiniBlockLayout(blocks) => &blocks.layers,
+            Layout::ConstantLayout(constant) => &constant.layers,
+            Layout::FullZipLayout(zipped) => &zipped.layers,
+            Layout::BlobLayout(blobs) => &blobs.layers,
+        }
+    }
+
+    /// Whether the page has one value for each row, in a layout that we decode.
+    pub(super) fn is_flat(&self) -> bool {
+        let rows = self.rows.len() as u64;
+        let is_known = match &self.layout {
+            Layout::MiniBlockLayout(blocks) => {
+                blocks.rep_compression.is_none() && blocks.num_items == rows
+            }
+            Layout::ConstantLayout(constant) => {
+                let has_value = constant.inline_value.is_some() || self.buffers.len() % 2 == 1;
+                !has_value || constant.def_compression.is_none()
+            }
+            Layout::FullZipLayout(zipped) => u64::from(zipped.num_items) == rows,
+            Layout::BlobLayout(_) => false,
+        };
+        is_known && are_items(self.layers())
     }
 }

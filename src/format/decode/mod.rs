@@ -1,10 +1,12 @@
 //! Reads chosen rows of chosen columns of a fragment into Arrow arrays.
 //!
 //! Reading has two steps: `fetch` does the I/O, and `decode` then runs on the consuming thread, for
-//! the fetched rows or any subset. Flat columns and vectors of 2.1 and 2.2 files go through our page reader,
-//! which touches only the chunks that hold the rows and keeps dictionaries packed. Lance's reader
-//! takes everything else. Deleted rows are read like any other; leaving them out is up to the scan.
+//! the fetched rows or any subset. Our page reader takes flat values, lists of them, vectors and structs
+//! in 2.1 and 2.2 files. It touches only the chunks that hold the rows, and keeps dictionaries packed.
+//! Lance's reader takes everything else. Deleted rows are read like any other; the scan leaves them out.
 
+mod assembly;
+mod blob_sizes;
 mod chunk;
 mod column;
 mod context;
@@ -13,7 +15,11 @@ mod file;
 mod fragment;
 mod fsst;
 mod layout;
+mod lists;
+mod long_values;
+mod mini_blocks;
 mod page;
+mod requests;
 mod rows;
 mod strings;
 mod values;

@@ -1,26 +1,23 @@
-//! One page of a flat column: which bytes hold a row, and how they become an array.
+//! One page of a column: which bytes hold a row, and how they become an array.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, BooleanBufferBuilder, UInt32Array, new_null_array};
-use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer};
-use arrow::compute::{cast, max, take};
-use arrow::datatypes::{DataType, UInt32Type};
+use arrow::array::{Array, ArrayRef, UInt32Array, new_null_array};
+use arrow::buffer::{BooleanBuffer, Buffer};
+use arrow::compute::{cast, take};
+use arrow::datatypes::DataType;
+use lance_encoding::format::pb21::ConstantLayout;
 use lance_encoding::format::pb21::page_layout::Layout;
-use lance_encoding::format::pb21::{ConstantLayout, MiniBlockLayout};
 
-use super::chunk::{ChunkDecoder, decode_block};
 use super::file::{Damage, Fetched, damage};
 use super::layout::{PageSpec, integer};
+use super::lists::Lists;
+use super::long_values::LongValues;
+use super::mini_blocks::MiniBlocks;
 use super::rows::{Picks, Rows};
 use super::values::ValueSink;
 use super::vectors::Vectors;
-
-/// Chunk sizes are stored in units of this many bytes.
-const CHUNK_ALIGNMENT: u64 = 8;
-/// Lance's chunks hold 2^15 values at most. Any more, and a damaged count could exhaust memory.
-const MAX_CHUNK_VALUES: u32 = 1 << 16;
 
 /// Values from one page.
 #[derive(Debug)]
@@ -56,38 +53,36 @@ enum Content {
         value: ArrayRef,
         valid: Option<BooleanBuffer>,
     },
-    Chunks(Chunks),
+    MiniBlocks(MiniBlocks),
+    Lists(Lists),
+    LongValues(LongValues),
     Vectors(Vectors),
-}
-
-#[derive(Debug)]
-struct Chunks {
-    /// Where each chunk starts in the page's rows and in the file, and where the last one ends.
-    rows: Vec<u32>,
-    bytes: Vec<u64>,
-    decoder: ChunkDecoder,
-    dictionary: Option<ArrayRef>,
 }
 
 impl Page {
     pub(super) fn supports(spec: &PageSpec, data_type: &DataType) -> bool {
         match &spec.layout {
-            Layout::FullZipLayout(layout) => Vectors::new(spec, layout, data_type).is_some(),
+            Layout::MiniBlockLayout(layout) if !spec.is_flat() => {
+                Lists::supports(layout, data_type)
+            }
+            _ if !spec.is_flat() => false,
+            Layout::FullZipLayout(layout) => {
+                LongValues::supports(spec, layout, data_type)
+                    || Vectors::new(spec, layout, data_type).is_some()
+            }
             _ => ValueSink::supports(data_type),
         }
     }
 
-    /// The parts of the file that [`Self::new`] needs.
+    /// The parts of the file that [`Self::new`] needs: all but the values.
     pub(super) fn index_ranges(spec: &PageSpec) -> Vec<Range<u64>> {
-        if matches!(spec.layout, Layout::FullZipLayout(_)) {
-            return Vec::new();
-        }
-        let mut ranges = spec.buffers.clone();
-        if matches!(spec.layout, Layout::MiniBlockLayout(_)) && ranges.len() > 1 {
-            // The values.
-            ranges.remove(1);
-        }
-        ranges
+        let values = match spec.layout {
+            Layout::FullZipLayout(_) => Some(0),
+            Layout::MiniBlockLayout(_) => Some(1),
+            _ => None,
+        };
+        let others = (spec.buffers.iter().enumerate()).filter(|(at, _)| Some(*at) != values);
+        others.map(|(_, range)| range.clone()).collect()
     }
 
     pub(super) fn new(
@@ -103,14 +98,20 @@ impl Page {
             )
         };
         let content = match &spec.layout {
+            Layout::MiniBlockLayout(layout) if spec.is_flat() => {
+                Content::MiniBlocks(MiniBlocks::new(spec, layout, buffer, data_type)?)
+            }
             Layout::MiniBlockLayout(layout) => {
-                Content::Chunks(Chunks::new(spec, layout, buffer, data_type)?)
+                Content::Lists(Lists::new(spec, layout, buffer, data_type)?)
             }
             Layout::ConstantLayout(layout) => constant(spec, layout, buffer, data_type)?,
             Layout::FullZipLayout(layout)
                 if let Some(vectors) = Vectors::new(spec, layout, data_type) =>
             {
                 Content::Vectors(vectors)
+            }
+            Layout::FullZipLayout(layout) => {
+                Content::LongValues(LongValues::new(spec, layout, &buffer(1)?)?)
             }
             _ => return Err(damage("a page has an unknown layout")),
         };
@@ -127,13 +128,9 @@ impl Page {
             Content::Constant { value, valid } => {
                 value.get_array_memory_size() + valid.as_ref().map_or(0, |valid| valid.len() / 8)
             }
-            Content::Chunks(chunks) => {
-                let dictionary = chunks
-                    .dictionary
-                    .as_ref()
-                    .map_or(0, Array::get_array_memory_size);
-                dictionary + chunks.rows.len() * 12 + chunks.decoder.memory_size()
-            }
+            Content::MiniBlocks(blocks) => blocks.memory_size(),
+            Content::Lists(lists) => lists.memory_size(),
+            Content::LongValues(values) => values.memory_size(),
         }
     }
 
@@ -141,11 +138,12 @@ impl Page {
     pub(super) fn add_ranges(&self, rows: &Rows, ranges: &mut Vec<Range<u64>>) {
         let picks = Picks::of(rows, self.first_row);
         match &self.content {
-            Content::Chunks(chunks) => ranges.extend(
-                chunks
-                    .touched(picks)
-                    .map(|(chunk, _)| chunks.byte_range(chunk)),
-            ),
+            Content::MiniBlocks(blocks) => {
+                let chunks = blocks.touched(picks);
+                ranges.extend(chunks.map(|(chunk, _)| blocks.byte_range(chunk)));
+            }
+            Content::Lists(lists) => ranges.extend(lists.ranges(&picks)),
+            Content::LongValues(values) => ranges.extend(values.ranges(&picks)),
             Content::Vectors(vectors) => ranges.extend(vectors.ranges(&picks)),
             Content::AllNull | Content::Constant { .. } => {}
         }
@@ -166,7 +164,11 @@ impl Page {
                     dictionary: Arc::clone(value),
                 })
             }
-            Content::Chunks(chunks) => chunks.decode(picks, fetched, &self.data_type),
+            Content::MiniBlocks(blocks) => blocks.decode(picks, fetched),
+            Content::Lists(lists) => lists.decode(&picks, fetched).map(Decoded::Plain),
+            Content::LongValues(values) => {
+                (values.decode(&picks, fetched, &self.data_type)).map(Decoded::Plain)
+            }
             Content::Vectors(vectors) => vectors.decode(&picks, fetched).map(Decoded::Plain),
         }
     }
@@ -211,132 +213,4 @@ fn constant(
     }
     let valid = levels.map(|levels| levels.chunks(2).map(|level| level == [0, 0]).collect());
     Ok(Content::Constant { value, valid })
-}
-
-impl Chunks {
-    /// The buffers are a word for each chunk, the chunks, and the dictionary if any.
-    fn new(
-        spec: &PageSpec,
-        layout: &MiniBlockLayout,
-        buffer: impl Fn(usize) -> Result<Buffer, Damage>,
-        data_type: &DataType,
-    ) -> Result<Self, Damage> {
-        let values = spec
-            .buffers
-            .get(1)
-            .ok_or_else(|| damage("a page lacks its values"))?;
-        let page_rows = spec.rows.len() as u32;
-        let words = buffer(0)?;
-        let words = words.chunks_exact(if layout.has_large_chunk { 4 } else { 2 });
-        let (mut row, mut byte) = (0_u32, values.start);
-        let (mut rows, mut bytes) = (vec![row], vec![byte]);
-        let count = words.len();
-        for (chunk, word) in words.enumerate() {
-            // The low four bits are log2 of the number of values, and the rest is the size.
-            let word = integer::<4>(word, 0);
-            let is_last = chunk + 1 == count;
-            let chunk_rows = if is_last {
-                page_rows - row
-            } else {
-                1 << (word & 0xF)
-            };
-            row = row.saturating_add(chunk_rows);
-            byte = byte.saturating_add(((word >> 4) + 1) * CHUNK_ALIGNMENT);
-            if row > page_rows || byte > values.end || chunk_rows > MAX_CHUNK_VALUES {
-                return Err(damage("a page's chunks do not fit in it"));
-            }
-            rows.push(row);
-            bytes.push(byte);
-        }
-        if row != page_rows {
-            return Err(damage("a page has no chunks"));
-        }
-        let dictionary = layout.dictionary.as_ref().map(|encoding| {
-            let items = u32::try_from(layout.num_dictionary_items)?;
-            if items > page_rows {
-                return Err(damage("a dictionary is larger than its page"));
-            }
-            let mut sink = ValueSink::new(data_type, items as usize)?;
-            sink.append(
-                &decode_block(encoding, buffer(2)?, items)?,
-                &Picks::Run(0..items as usize),
-            )?;
-            sink.finish(data_type, None)
-        });
-        Ok(Self {
-            rows,
-            bytes,
-            decoder: ChunkDecoder::new(layout)?,
-            dictionary: dictionary.transpose()?,
-        })
-    }
-
-    fn byte_range(&self, chunk: usize) -> Range<u64> {
-        self.bytes[chunk]..self.bytes[chunk + 1]
-    }
-
-    /// The chunks that `picks` touch, each with the picks that fall in it.
-    fn touched<'a>(&'a self, mut picks: Picks<'a>) -> impl Iterator<Item = (usize, Picks<'a>)> {
-        let mut next = 0;
-        std::iter::from_fn(move || {
-            let first = picks.first()?;
-            let ends = self.rows.get(next + 1..)?;
-            let chunk = match *ends.first()? as usize > first {
-                true => next,
-                false => next + ends.partition_point(|end| *end as usize <= first),
-            };
-            next = chunk + 1;
-            Some((
-                chunk,
-                picks.take_front(self.rows[chunk]..*self.rows.get(next)?),
-            ))
-        })
-    }
-
-    fn decode(
-        &self,
-        picks: Picks<'_>,
-        fetched: &Fetched,
-        data_type: &DataType,
-    ) -> Result<Decoded, Damage> {
-        let stored_type = if self.dictionary.is_some() {
-            &DataType::UInt32
-        } else {
-            data_type
-        };
-        let mut sink = ValueSink::new(stored_type, picks.len())?;
-        let mut valid = self
-            .decoder
-            .has_nulls()
-            .then(|| BooleanBufferBuilder::new(picks.len()));
-        for (chunk, picks) in self.touched(picks) {
-            let rows = self.rows[chunk + 1] - self.rows[chunk];
-            let chunk = self
-                .decoder
-                .open(&fetched.get(&self.byte_range(chunk))?, rows)?;
-            if let Some(valid) = &mut valid {
-                chunk.append_validity(&picks, valid)?;
-            }
-            let values = chunk.values()?;
-            let values = if self.dictionary.is_some() {
-                values.into_codes()?
-            } else {
-                values
-            };
-            sink.append(&values, &picks)?;
-        }
-        let nulls = valid.map(|mut valid| NullBuffer::new(valid.finish()));
-        let array = sink.finish(stored_type, nulls.filter(|nulls| nulls.null_count() > 0))?;
-        let Some(dictionary) = &self.dictionary else {
-            return Ok(Decoded::Plain(array));
-        };
-        let codes = array.as_primitive::<UInt32Type>().clone();
-        if max(&codes).is_some_and(|code| code as usize >= dictionary.len()) {
-            return Err(damage("a code is outside its dictionary"));
-        }
-        Ok(Decoded::Coded {
-            codes,
-            dictionary: Arc::clone(dictionary),
-        })
-    }
 }

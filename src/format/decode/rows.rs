@@ -159,6 +159,43 @@ impl<'a> Picks<'a> {
         self.iter().next()
     }
 
+    pub(super) fn last(&self) -> Option<usize> {
+        match self {
+            Self::Run(run) => run.clone().next_back(),
+            Self::Picked { rows, first_row } => rows.last().map(|row| (row - first_row) as usize),
+        }
+    }
+
+    /// Those that lie in `part`, as positions in it.
+    pub(super) fn within(&self, part: Range<u32>) -> Self {
+        match *self {
+            Self::Run(ref run) => {
+                let (start, end) = (part.start as usize, part.end as usize);
+                Self::Run(run.start.clamp(start, end) - start..run.end.clamp(start, end) - start)
+            }
+            Self::Picked { rows, first_row } => {
+                let rank = |at: u32| rows.partition_point(|row| row - first_row < at);
+                Self::Picked {
+                    rows: &rows[rank(part.start)..rank(part.end)],
+                    first_row: first_row + part.start,
+                }
+            }
+        }
+    }
+
+    /// Appends whether each picked one of the definition `levels` stands for a value.
+    pub(super) fn append_validity(&self, levels: &[[u8; 2]], valid: &mut BooleanBufferBuilder) {
+        valid.append_buffer(&match self {
+            Self::Run(run) => {
+                let levels = &levels[run.clone()];
+                BooleanBuffer::collect_bool(levels.len(), |at| levels[at] == [0, 0])
+            }
+            Self::Picked { rows, first_row } => BooleanBuffer::collect_bool(rows.len(), |at| {
+                levels[(rows[at] - first_row) as usize] == [0, 0]
+            }),
+        });
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = usize> + use<'a> {
         let (run, rows, first_row) = match self {
             Self::Run(run) => (run.clone(), &[][..], 0),

@@ -13,6 +13,10 @@ use super::rows::Picks;
 
 /// Short values are moved in one piece of this size, which needs no call to `memcpy`.
 const WORD: usize = 16;
+/// Compressed values of this size, on average, are quicker to expand one by one.
+const LONG_VALUE_BYTES: usize = 64;
+/// The most that is reserved on the strength of one chunk.
+const MAX_ESTIMATE_BYTES: usize = 16 << 20;
 /// By length, the bytes of a value that is short enough to lie inside its view.
 const INLINE_MASKS: [u128; 13] = {
     let (mut masks, mut len) = ([0; 13], 0);
@@ -32,6 +36,14 @@ pub(super) struct StringSink {
 }
 
 impl StringSink {
+    pub(super) fn supports(data_type: &DataType) -> bool {
+        use DataType::{Binary, LargeBinary, LargeUtf8, Utf8, Utf8View};
+        matches!(
+            data_type,
+            Utf8View | Utf8 | LargeUtf8 | Binary | LargeBinary
+        )
+    }
+
     pub(super) fn new(rows: usize) -> Self {
         let mut offsets = Vec::with_capacity(rows + 1);
         offsets.push(0);
@@ -43,6 +55,19 @@ impl StringSink {
         }
     }
 
+    pub(super) fn reserve(&mut self, bytes: usize) {
+        self.bytes.reserve(bytes + WORD);
+    }
+
+    /// Appends one value, which is compressed if there are `symbols`.
+    pub(super) fn push(&mut self, value: &[u8], symbols: Option<&SymbolTable>) {
+        self.bytes.extend_from_slice(match symbols {
+            Some(symbols) => symbols.expand_one(value, &mut self.expanded),
+            None => value,
+        });
+        self.offsets.push(self.bytes.len() as i32);
+    }
+
     pub(super) fn append(
         &mut self,
         offsets: &[u32],
@@ -52,18 +77,24 @@ impl StringSink {
     ) -> Result<(), Damage> {
         let is_first = self.offsets.len() == 1;
         let (first_byte, first_offset) = (self.bytes.len(), self.offsets.len());
-        match picks {
-            Picks::Run(run) => self.append_run(&offsets[run.start..=run.end], bytes)?,
-            Picks::Picked { .. } => self.append_picked(offsets, bytes, picks)?,
-        }
-        if let Some(symbols) = symbols {
-            self.expand_from(first_byte, first_offset, symbols)?;
+        if symbols.is_some() && bytes.len() >= offsets.len() * LONG_VALUE_BYTES {
+            for at in picks.iter() {
+                let value = bytes.get(offsets[at] as usize..offsets[at + 1] as usize);
+                self.push(value.ok_or_else(bad_offsets)?, symbols);
+            }
+        } else {
+            match picks {
+                Picks::Run(run) => self.append_run(&offsets[run.start..=run.end], bytes)?,
+                Picks::Picked { .. } => self.append_picked(offsets, bytes, picks)?,
+            }
+            if let Some(symbols) = symbols {
+                self.expand_from(first_byte, first_offset, symbols)?;
+            }
         }
         if is_first {
             // Estimating the final size from the first chunk avoids repeated reallocation.
-            let chunks_left = self.offsets.capacity() / self.offsets.len();
-            self.bytes
-                .reserve((self.bytes.len() * chunks_left).min(1 << 20) + WORD);
+            let chunks_left = self.offsets.capacity() / (self.offsets.len() - 1).max(1);
+            self.reserve((self.bytes.len() * chunks_left).min(MAX_ESTIMATE_BYTES));
         }
         Ok(())
     }

@@ -13,6 +13,7 @@ use super::layout::integer;
 use super::rows::Picks;
 use super::strings::StringSink;
 use super::words::WordSink;
+use crate::format::decimals::StridedBlock;
 
 /// The values of one chunk. There are at least as many as the chunk has rows.
 pub(super) enum Values<'a> {
@@ -30,6 +31,7 @@ pub(super) enum Values<'a> {
         lengths: Buffer,
         rows: usize,
     },
+    Strided(StridedBlock),
     /// The offsets have not been checked.
     Variable {
         offsets: ScalarBuffer<u32>,
@@ -81,12 +83,10 @@ impl ValueSink {
     }
 
     pub(super) fn new(data_type: &DataType, rows: usize) -> Result<Self, Damage> {
-        use DataType::{Binary, Boolean, Interval, LargeBinary, LargeUtf8, Utf8, Utf8View};
+        use DataType::{Boolean, Interval};
         Ok(match (data_type, data_type.primitive_width()) {
             (Boolean, _) => Self::Bits(BooleanBufferBuilder::new(rows)),
-            (Utf8View | Utf8 | LargeUtf8 | Binary | LargeBinary, _) => {
-                Self::Strings(StringSink::new(rows))
-            }
+            _ if StringSink::supports(data_type) => Self::Strings(StringSink::new(rows)),
             (Interval(_), _) => return Err(damage("Lance stores no intervals")),
             (_, Some(1)) => Self::W1(Vec::with_capacity(rows)),
             (_, Some(2)) => Self::W2(Vec::with_capacity(rows)),
@@ -99,7 +99,7 @@ impl ValueSink {
     }
 
     pub(super) fn append(&mut self, values: &Values<'_>, picks: &Picks<'_>) -> Result<(), Damage> {
-        use Values::{Fixed, Packed, Runs, Variable};
+        use Values::{Fixed, Packed, Runs, Strided, Variable};
         match (self, values) {
             (Self::Bits(out), Fixed { bits: 1, bytes }) => match picks {
                 Picks::Run(run) => out.append_packed_range(run.clone(), bytes),
@@ -140,6 +140,12 @@ impl ValueSink {
             (Self::W16(out), Fixed { bits: 128, bytes }) => {
                 picks.gather(bytes.as_chunks().0, out, i128::from_le_bytes)
             }
+            (Self::W16(out), Strided(block)) => match picks {
+                Picks::Run(run) => block.gather(run.clone(), out),
+                Picks::Picked { rows, first_row } => {
+                    block.gather(rows.iter().map(|row| (row - first_row) as usize), out)
+                }
+            },
             (Self::W32(out), Fixed { bits: 256, bytes }) => {
                 picks.gather(bytes.as_chunks().0, out, i256::from_le_bytes)
             }

@@ -22,8 +22,12 @@ use crate::format::arrays::{used_bytes, without_slack};
 const MAX_PAGE_ROWS: usize = 1 << 18;
 /// Fewer rows are not worth a task of their own.
 const MIN_PAGE_ROWS: usize = 128;
-/// Values of this size take another layout than mini-blocks.
-const WIDE_VALUE_BYTES: usize = 256;
+/// Longer values are left to Lance, which stores each row apart from its neighbours.
+const MAX_BINARY_BYTES: usize = 255;
+const MAX_TEXT_BYTES: usize = 1 << 20;
+/// So is a page whose values are longer than this on average, or in all.
+const MAX_MEAN_BYTES: usize = 16 << 10;
+const MAX_PAGE_BYTES: usize = 1 << 30;
 
 pub(super) struct ColumnEncoder {
     lance: Box<dyn FieldEncoder>,
@@ -97,9 +101,11 @@ impl ColumnEncoder {
     /// Starts a page of the rows that are not in one yet.
     pub(super) fn flush(&mut self) -> Result<Vec<EncodeTask>> {
         let (arrays, rows) = (std::mem::take(&mut self.arrays), self.rows);
-        (self.rows, self.bytes) = (0, 0);
+        let bytes = std::mem::take(&mut self.bytes);
+        self.rows = 0;
         if let Some(field) = &self.flat
             && rows >= MIN_PAGE_ROWS
+            && bytes <= (rows * MAX_MEAN_BYTES).min(MAX_PAGE_BYTES)
             && !arrays.iter().any(has_wide_value)
             && !is_constant(&arrays)
         {
@@ -173,7 +179,11 @@ fn has_wide_value(array: &ArrayRef) -> bool {
         DataType::LargeBinary => array.as_binary::<i64>().offsets().lengths().max(),
         _ => None,
     };
-    longest.is_some_and(|longest| longest >= WIDE_VALUE_BYTES)
+    let limit = match array.data_type().is_string() {
+        true => MAX_TEXT_BYTES,
+        false => MAX_BINARY_BYTES,
+    };
+    longest.is_some_and(|longest| longest > limit)
 }
 
 /// Lance has a layout for pages of one value, or of nothing but NULLs.

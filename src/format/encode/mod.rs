@@ -4,8 +4,12 @@
 //! most of that time hashing values for dictionaries. Here the dictionaries are ours, and so is the
 //! choice of when to use one. The compressors, the page layout and the footer are Lance's, and its
 //! encoders take every column and page that is not flat.
+//!
+//! Small pages are held back and then written column by column, so that a reader on an object store
+//! gets several pages of a column with one request.
 
 mod column;
+mod compressed;
 mod dictionary;
 mod page;
 mod text;
@@ -15,6 +19,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use lance::{Error, Result};
 use lance_core::datatypes::Schema;
+use lance_encoding::buffer::LanceBuffer;
 use lance_encoding::compression_config::CompressionParams;
 use lance_encoding::decoder::PageEncoding;
 use lance_encoding::encoder::{BatchEncoder, EncodeTask, EncodingOptions};
@@ -35,6 +40,22 @@ pub(crate) use text::RecentSymbols;
 /// Lance starts each buffer of a page at a multiple of this.
 const BUFFER_ALIGNMENT: usize = 64;
 const MAX_PACKED_BYTES: usize = 2 << 20;
+/// A page of this size is worth a request of its own, and is written at once.
+const LARGE_PAGE_BYTES: usize = 2 << 20;
+const MAX_HELD_BYTES: usize = 32 << 20;
+
+/// An encoded page that the metadata lists, though not yet with its offsets.
+struct UnwrittenPage {
+    column: usize,
+    position: usize,
+    buffers: Vec<LanceBuffer>,
+}
+
+impl UnwrittenPage {
+    fn bytes(&self) -> usize {
+        self.buffers.iter().map(|buffer| buffer.len()).sum()
+    }
+}
 
 pub(crate) struct FileEncoder {
     file: v2_2::Writer,
@@ -49,6 +70,9 @@ pub(crate) struct FileEncoder {
     in_flight: Vec<EncodeTask>,
     /// The size of the rows in those pages.
     in_flight_bytes: usize,
+    held: Vec<UnwrittenPage>,
+    held_bytes: usize,
+    max_held_bytes: usize,
     written_bytes: usize,
     rows: u64,
 }
@@ -85,11 +109,14 @@ impl FileEncoder {
         Ok(Self {
             file: v2_2::create_lazy_writer(output, FileWriterOptions::default()),
             schema: schema.clone(),
+            max_held_bytes: (page_bytes * columns.len() / 4).min(MAX_HELD_BYTES),
             columns,
             metadata: vec![ColumnMetadata::default(); count as usize],
             field_columns: encoders.field_id_to_column_index,
             in_flight: vec![],
             in_flight_bytes: 0,
+            held: vec![],
+            held_bytes: 0,
             written_bytes: 0,
             rows: 0,
         })
@@ -97,7 +124,7 @@ impl FileEncoder {
 
     /// The size of the rows that have been pushed and not yet written.
     pub(crate) fn buffered_bytes(&self) -> usize {
-        self.collected_bytes() + self.in_flight_bytes
+        self.collected_bytes() + self.in_flight_bytes + self.held_bytes
     }
 
     /// The size of the pages that have been written.
@@ -121,7 +148,7 @@ impl FileEncoder {
             return Ok(());
         }
         self.in_flight_bytes = collected.saturating_sub(self.collected_bytes());
-        self.write_pages(started).await
+        self.take_pages(started, self.max_held_bytes).await
     }
 
     /// Writes the rows so far, however few, as pages.
@@ -130,9 +157,9 @@ impl FileEncoder {
         for column in &mut self.columns {
             started.extend(column.flush()?);
         }
-        self.write_pages(started).await?;
+        self.take_pages(started, self.max_held_bytes).await?;
         self.in_flight_bytes = 0;
-        self.write_pages(vec![]).await
+        self.take_pages(vec![], 0).await
     }
 
     /// Ends the file, and describes it as the file `name` in the base with `base_id`.
@@ -161,31 +188,51 @@ impl FileEncoder {
         })
     }
 
-    /// Writes the pages that were in flight. Those just `started` are encoded meanwhile.
-    async fn write_pages(&mut self, started: Vec<EncodeTask>) -> Result<()> {
-        let mut pages = vec![];
+    /// Takes the pages that were in flight, and writes all that cannot be held in `room` bytes. Those
+    /// just `started` are encoded meanwhile.
+    async fn take_pages(&mut self, started: Vec<EncodeTask>, room: usize) -> Result<()> {
+        let mut due = vec![];
         for task in std::mem::replace(&mut self.in_flight, started) {
-            pages.push(task.await?);
-        }
-        let buffers = Vec::from_iter(pages.iter().flat_map(|page| &page.data).map(|it| &it[..]));
-        let mut offsets = self.write_buffers(&buffers).await?.into_iter();
-        for page in pages {
+            let page = task.await?;
             let column = self.metadata.get_mut(page.column_idx as usize);
             let (PageEncoding::Structural(layout), Some(column)) = (page.description, column)
             else {
                 return Err(Error::internal("a page does not belong in its file"));
             };
-            let mut entry = column_metadata::Page {
+            column.pages.push(column_metadata::Page {
                 encoding: Some(direct_encoding(&PageLayout::try_from(layout)?)),
                 length: page.num_rows,
                 priority: page.row_number,
-                ..Default::default()
+                buffer_sizes: page.data.iter().map(|buffer| buffer.len() as u64).collect(),
+                buffer_offsets: vec![],
+            });
+            let unwritten = UnwrittenPage {
+                column: page.column_idx as usize,
+                position: column.pages.len() - 1,
+                buffers: page.data,
             };
-            for (buffer, offset) in page.data.iter().zip(&mut offsets) {
-                entry.buffer_offsets.push(offset);
-                entry.buffer_sizes.push(buffer.len() as u64);
+            if unwritten.bytes() < LARGE_PAGE_BYTES {
+                self.held_bytes += unwritten.bytes();
+                self.held.push(unwritten);
+            } else {
+                // Lance's binary copy needs the pages of a column to lie in the order of their rows.
+                for earlier in (self.held).extract_if(.., |held| held.column == unwritten.column) {
+                    self.held_bytes -= earlier.bytes();
+                    due.push(earlier);
+                }
+                due.push(unwritten);
             }
-            column.pages.push(entry);
+        }
+        if self.held_bytes >= room {
+            self.held.sort_by_key(|page| page.column);
+            due.append(&mut self.held);
+            self.held_bytes = 0;
+        }
+        let buffers = Vec::from_iter(due.iter().flat_map(|page| &page.buffers).map(|it| &it[..]));
+        let mut offsets = self.write_buffers(&buffers).await?.into_iter();
+        for page in due {
+            let entry = &mut self.metadata[page.column].pages[page.position];
+            (entry.buffer_offsets).extend(offsets.by_ref().take(page.buffers.len()));
         }
         Ok(())
     }

@@ -23,12 +23,13 @@ use lance_encoding::format::EncodingUtils;
 use lance_encoding::format::metadata::CompressiveEncoding;
 use lance_encoding::repdef::DefinitionInterpretation::{AllValidItem, NullableItem};
 
+use super::compressed::{decimal_chunks, text_chunks};
 use super::dictionary::Dictionary;
 use super::text::RecentSymbols;
 
 const ALIGNMENT: usize = 8;
 
-/// `arrays` hold at least one value that is not NULL, and none that is wide.
+/// `arrays` hold at least one value that is not NULL.
 pub(super) fn encode(
     field: &Field,
     arrays: &[ArrayRef],
@@ -39,8 +40,10 @@ pub(super) fn encode(
     let context = MiniBlockCompressionContext::new(levels.is_some().into(), true, true);
     let (values, value_encoding) = if let Some(dictionary) = &dictionary {
         compress(field, Arc::clone(&dictionary.codes).into(), context)?
-    } else if let Some(text) = symbols.compress(arrays, context)? {
-        text
+    } else if let Some(fsst) = symbols.compress(arrays, context)? {
+        text_chunks(arrays, rows, &fsst.0, context)?.unwrap_or(fsst)
+    } else if let Some(decimals) = decimal_chunks(arrays, rows)? {
+        decimals
     } else {
         let values = DataBlock::from_arrays(arrays, rows as u64).remove_outer_validity();
         compress(field, values, context)?

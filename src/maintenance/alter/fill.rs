@@ -14,6 +14,8 @@ use datafusion::physical_expr::PhysicalExpr;
 use lance::Dataset;
 use lance::dataset::{BatchUDF, NewColumnTransform};
 use lance::datatypes::Field as LanceField;
+use lance_arrow::FieldExt;
+use lance_core::ROW_ADDR;
 use lance_core::datatypes::format_field_path;
 use lance_table::format::Fragment;
 use parking_lot::Mutex;
@@ -21,7 +23,10 @@ use parking_lot::Mutex;
 use crate::error::At;
 use crate::table::{sql_field, to_sql_array};
 use crate::transaction::StagedFiles;
-use crate::writer::Converter;
+use crate::writer::{AddressLookup, AddressedRows, Converter, addresses_of};
+
+/// Gives the new columns of a batch of stored rows.
+type ValuesOf = dyn Fn(&RecordBatch) -> Result<RecordBatch> + Send + Sync;
 
 #[derive(Clone)]
 pub(super) struct NewColumn {
@@ -46,11 +51,12 @@ fn staged_schema(dataset: &Dataset, columns: &[NewColumn]) -> SchemaRef {
         while is_taken(&name) {
             name.push('_');
         }
-        Field::new(
-            name,
-            column.field.data_type().clone(),
-            column.field.is_nullable(),
-        )
+        let field = &column.field;
+        match field.is_blob() {
+            // Its metadata chooses the encoding.
+            true => field.clone().with_name(name),
+            false => Field::new(name, field.data_type().clone(), field.is_nullable()),
+        }
     });
     Arc::new(Schema::new(fields.collect::<Vec<_>>()))
 }
@@ -66,21 +72,36 @@ pub(super) fn assign_ids(dataset: &Dataset, columns: &[NewColumn]) -> Result<Vec
     fields.collect::<lance::Result<_>>().at(dataset.uri())
 }
 
-/// Returns the dataset's fragments, each with its new file.
+/// Returns the dataset's fragments, each with its new file. `queried` has the values, if a query
+/// has computed them.
 pub(super) async fn write(
     state: &SessionState,
     dataset: &Dataset,
     columns: &[NewColumn],
+    queried: Option<Arc<AddressedRows>>,
     staged: &StagedFiles,
 ) -> Result<Vec<Fragment>> {
     let uri = dataset.uri();
-    let values = Arc::new(Values::new(state, dataset, columns)?);
-    let inputs: Vec<_> = values
-        .inputs
-        .fields()
-        .iter()
-        .map(|field| format_field_path(&[field.name()]))
-        .collect();
+    let output = staged_schema(dataset, columns);
+    let (inputs, values): (Vec<String>, Arc<ValuesOf>) = match queried {
+        Some(rows) => {
+            let (rows, output) = (Mutex::new(AddressLookup::new(&rows)), Arc::clone(&output));
+            let look_up = move |stored: &RecordBatch| {
+                let values = rows.lock().take(addresses_of(stored)?)?.columns().to_vec();
+                Ok(RecordBatch::try_new(Arc::clone(&output), values)?)
+            };
+            (vec![ROW_ADDR.to_owned()], Arc::new(look_up))
+        }
+        None => {
+            let values = Values::new(state, dataset, columns)?;
+            let inputs = values.inputs.fields().iter();
+            let inputs = Vec::from_iter(inputs.map(|field| format_field_path(&[field.name()])));
+            (
+                inputs,
+                Arc::new(move |stored: &RecordBatch| values.of(stored)),
+            )
+        }
+    };
     let expected: Vec<i32> = assign_ids(dataset, columns)?
         .iter()
         .map(|field| field.id)
@@ -92,14 +113,14 @@ pub(super) async fn write(
         let failure = Arc::new(Mutex::new(None));
         let (compute, failed) = (Arc::clone(&values), Arc::clone(&failure));
         let mapper = move |rows: &RecordBatch| {
-            compute.of(rows).map_err(|error| {
+            compute(rows).map_err(|error| {
                 *failed.lock() = Some(error);
                 lance::Error::invalid_input("a value could not be computed")
             })
         };
         let transform = NewColumnTransform::BatchUDF(BatchUDF {
             mapper: Box::new(mapper),
-            output_schema: Arc::clone(&values.staged),
+            output_schema: Arc::clone(&output),
             result_checkpoint: None,
         });
         let added = Box::pin(fragment.add_columns(transform, Some(inputs.clone()), None)).await;
@@ -113,7 +134,10 @@ pub(super) async fn write(
                 .iter()
                 .all(|old| old.path != file.path)
         }) {
-            staged.adopt(file).await?;
+            let path = staged.adopt(file).await?;
+            if columns.iter().any(|column| column.field.is_blob_v2()) {
+                staged.sync_blobs(file, &path).await?;
+            }
         }
         let ids = schema
             .fields

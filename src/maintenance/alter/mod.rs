@@ -5,6 +5,7 @@
 //! The layout and the key are in the metadata of their fields, and follow them.
 
 mod fill;
+mod queried;
 mod update;
 
 use std::collections::HashSet;
@@ -60,7 +61,12 @@ pub(crate) async fn commit(state: &SessionState, mut update: SchemaUpdate<'_>) -
         let new_columns = update.new_columns();
         let fragments = match computes {
             true => {
-                Some(fill::write(state, dataset, &new_columns, transaction.staged_files()).await?)
+                let queried = match &update.queried {
+                    Some(table) => Some(table.compute(state, &target, &new_columns).await?),
+                    None => None,
+                };
+                let staged = transaction.staged_files();
+                Some(fill::write(state, dataset, &new_columns, queried, staged).await?)
             }
             false => None,
         };

@@ -4,23 +4,32 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field};
-use datafusion::common::{Column, DFSchema, ScalarValue, plan_datafusion_err, plan_err};
+use datafusion::common::{
+    Column, DFSchema, ScalarValue, TableReference, plan_datafusion_err, plan_err,
+};
 use datafusion::error::Result;
-use datafusion::logical_expr::{Expr, ExprSchemable, lit};
+use datafusion::logical_expr::{Expr, ExprSchemable, cast, lit};
 use lance::Dataset;
 use lance::datatypes::{Field as LanceField, Schema};
 use lance::index::DatasetIndexExt;
+use lance_arrow::FieldExt;
+use lance_arrow::json::{arrow_json_to_lance_json, is_json_field};
 use lance_file::version::ConcreteFileVersion;
 use lance_table::format::Fragment;
 
 use super::fill::NewColumn;
+use super::queried::QueriedTable;
 use crate::error::At;
+use crate::scan::ScanSource;
 use crate::table::{Table, check_column_count, storable_field};
 
 pub(crate) struct SchemaUpdate<'a> {
     pub(super) dataset: &'a Arc<Dataset>,
     before: DFSchema,
     columns: Vec<PendingColumn>,
+    string_views: bool,
+    /// Set if a value has a subquery.
+    pub(super) queried: Option<QueriedTable>,
 }
 
 enum PendingColumn {
@@ -52,7 +61,16 @@ impl<'a> SchemaUpdate<'a> {
             dataset,
             before: DFSchema::try_from(Arc::clone(table.schema()))?,
             columns,
+            string_views: table.has_string_views(),
+            queried: None,
         })
+    }
+
+    /// Lets the values of new columns have subqueries, in which the table is called `name`.
+    pub(crate) fn compute_by_query(&mut self, name: TableReference) {
+        let source = ScanSource::new(Arc::clone(self.dataset)).pinned_to(self.dataset);
+        let source = source.with_string_views(self.string_views);
+        self.queried = Some(QueriedTable { name, source });
     }
 
     fn file_version(&self) -> ConcreteFileVersion {
@@ -117,10 +135,26 @@ impl<'a> SchemaUpdate<'a> {
         Ok(())
     }
 
+    /// `field` as the files hold it: JSON as JSONB, and a blob in the form of their version.
+    fn stored(&self, field: &Field) -> Result<Field> {
+        use ConcreteFileVersion::{V1, V2_0, V2_1};
+        let field = arrow_json_to_lance_json(&storable_field(field, self.file_version())?);
+        if !field.is_blob() || matches!(self.file_version(), V1 | V2_0 | V2_1) {
+            return Ok(field);
+        }
+        let mut blob = LanceField::try_from(&field).at(self.dataset.uri())?;
+        blob.promote_blob_v2().at(self.dataset.uri())?;
+        Ok(Field::from(&blob))
+    }
+
     fn new_column(&self, field: &Field, value: Expr) -> Result<PendingColumn> {
-        let value = value.cast_to(field.data_type(), &self.before)?;
+        let value = match self.queried {
+            // Its columns may have the table's name, which `before` lacks. The query checks the cast.
+            Some(_) => cast(value, field.data_type().clone()),
+            None => value.cast_to(field.data_type(), &self.before)?,
+        };
         Ok(PendingColumn::New(NewColumn {
-            field: storable_field(field, self.file_version())?,
+            field: self.stored(field)?,
             value,
         }))
     }
@@ -149,9 +183,14 @@ impl<'a> SchemaUpdate<'a> {
             .clone()
             .with_nullable(old.nullable)
             .with_metadata(metadata);
-        if using.is_none()
-            && storable_field(&field, self.file_version())?.data_type() == &old.data_type()
-        {
+        let kind = |field: Field| {
+            (
+                is_json_field(&field),
+                field.is_blob(),
+                field.data_type().clone(),
+            )
+        };
+        if using.is_none() && kind(self.stored(&field)?) == kind(Field::from(&old)) {
             return Ok(());
         }
 

@@ -16,7 +16,7 @@ use datafusion::physical_plan::buffer::BufferExec;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::filter::FilterExec;
-use datafusion::physical_plan::joins::HashJoinExec;
+use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort::SortExec;
@@ -32,7 +32,7 @@ pub(super) struct SoundDynamicFilters;
 
 impl PhysicalOptimizerRule for SoundDynamicFilters {
     fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
-        keep_sound_filters(plan, &SoundFilters::new())
+        keep_sound_filters(without_waits(plan, false)?, &SoundFilters::new())
     }
 
     fn name(&self) -> &str {
@@ -42,6 +42,29 @@ impl PhysicalOptimizerRule for SoundDynamicFilters {
     fn schema_check(&self) -> bool {
         true
     }
+}
+
+/// Takes the filter away from each join that could wait for it for ever.
+///
+/// In DataFusion 54, a `CollectLeft` join with a filter waits until all its partitions have been
+/// polled. But where a partitioned join has no build rows, it does not poll that partition of its
+/// probe side. `may_be_skipped` says that this can happen to a partition of `plan`.
+fn without_waits(mut plan: Plan, may_be_skipped: bool) -> Result<Plan> {
+    let mut is_partitioned = false;
+    if let Some(join) = plan.downcast_ref::<HashJoinExec>() {
+        is_partitioned = *join.partition_mode() == PartitionMode::Partitioned;
+        if may_be_skipped && !is_partitioned && join.dynamic_filter_expr().is_some() {
+            plan = join.builder().reset_state().build_exec()?;
+        }
+    }
+    let polls_all = plan.is::<RepartitionExec>() || plan.is::<CoalescePartitionsExec>();
+    let children = plan.children().into_iter().enumerate();
+    let children = children.map(|(position, child)| {
+        let may_be_skipped = may_be_skipped || (is_partitioned && position == 1);
+        without_waits(Arc::clone(child), may_be_skipped && !polls_all)
+    });
+    let children = children.collect::<Result<_>>()?;
+    with_new_children_if_necessary(plan, children)
 }
 
 /// `from_above` are the filters that are sound for the output of `plan`.

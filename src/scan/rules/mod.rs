@@ -1,17 +1,22 @@
 //! Physical optimizer rules for the plan above a scan.
 //!
 //! Most give each scan facts about that plan, of which it otherwise assumes the worst.
+//! `join_order`, `shared_build` and `narrow_decimals` make the plan itself cheaper.
 //! `reversed_aggregates` and `serial_sort` mend what DataFusion gets wrong on any input of several
 //! partitions, which a scan of more than one batch is.
 
 mod build_side;
 mod column_bounds;
 mod dynamic_filters;
+mod join_order;
 mod limit_order;
+mod narrow_decimals;
 mod offset_order;
 mod reversed_aggregates;
 mod serial_sort;
+mod shared_build;
 mod stored_order;
+mod work_stealing;
 
 use std::sync::Arc;
 
@@ -22,11 +27,15 @@ use datafusion::physical_plan::ExecutionPlan;
 use self::build_side::BuildSide;
 use self::column_bounds::ColumnBounds;
 use self::dynamic_filters::SoundDynamicFilters;
+use self::join_order::JoinOrder;
 use self::limit_order::LimitOrder;
+use self::narrow_decimals::NarrowDecimals;
 use self::offset_order::OffsetOrder;
 use self::reversed_aggregates::ReversedAggregates;
 use self::serial_sort::SerialSort;
+use self::shared_build::SharedBuild;
 use self::stored_order::StoredOrder;
+use self::work_stealing::WorkStealing;
 
 type Plan = Arc<dyn ExecutionPlan>;
 
@@ -41,7 +50,9 @@ pub(crate) fn install(state: SessionState) -> SessionStateBuilder {
             .iter()
             .position(|rule| rule.name() == "join_selection")
         {
-            rules.insert(at + 1, Arc::new(BuildSide));
+            rules.insert(at + 1, Arc::new(SharedBuild));
+            rules.insert(at + 2, Arc::new(JoinOrder));
+            rules.insert(at + 3, Arc::new(BuildSide));
         }
         // Once no later rule draws conclusions from an order.
         if let Some(at) = rules.iter().position(|rule| rule.name() == "PushdownSort") {
@@ -57,6 +68,8 @@ pub(crate) fn install(state: SessionState) -> SessionStateBuilder {
         // After repartitions are placed and dynamic filters are pushed down.
         rules.push(Arc::new(LimitOrder));
         rules.push(Arc::new(SoundDynamicFilters));
+        rules.push(Arc::new(WorkStealing));
+        rules.push(Arc::new(NarrowDecimals));
     }
     SessionStateBuilder::new_from_existing(state).with_physical_optimizer_rules(rules)
 }

@@ -66,6 +66,7 @@ impl VisitorMut for Checker<'_> {
     }
 
     fn pre_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Self::Break> {
+        super::parse::restore_json_arrow(expr);
         flow(expression::check_expr(self.0, expr))
     }
 }

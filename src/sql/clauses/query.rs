@@ -266,6 +266,7 @@ pub(super) fn check_select(select: &mut Select) -> Result<()> {
         );
     }
     from.iter().for_each(check_joins);
+    crate::sql::functions::check_bare_queries(from)?;
     for NamedWindowDefinition(_, window) in named_window.iter() {
         match window {
             NamedWindowExpr::WindowSpec(window) => check_window(window)?,

@@ -77,6 +77,10 @@ impl Arguments {
         value.ok_or_else(|| plan_datafusion_err!("{} needs the argument {name}", self.function))
     }
 
+    pub(super) fn value(&self, name: &str) -> Option<&ScalarValue> {
+        self.values.get(name)
+    }
+
     pub(super) fn text(&self, name: &str) -> Result<Option<String>> {
         self.get(name, "a string", |value| {
             value.try_as_str().flatten().map(str::to_owned)
@@ -107,21 +111,57 @@ impl Arguments {
         )
     }
 
-    /// A list, or a string that spells one.
-    pub(super) fn required_vector(&self, name: &str) -> Result<Vec<f64>> {
-        let vector: Option<Vec<f64>> =
-            self.get(name, "a list of numbers, none of them NULL", |value| {
-                if let Some(text) = value.try_as_str() {
-                    let list = text?.trim().strip_prefix('[')?.strip_suffix(']')?;
-                    return list
-                        .split(',')
-                        .map(|item| item.trim().parse::<f64>().ok())
-                        .collect();
+    pub(super) fn number(&self, name: &str) -> Result<Option<f32>> {
+        self.get(name, "a finite number", |value| {
+            match value.cast_to(&DataType::Float32) {
+                Ok(ScalarValue::Float32(number)) if value.data_type().is_numeric() => {
+                    number.filter(|number| number.is_finite())
                 }
-                let numbers = items(value, &DataType::Float64, DataType::is_numeric)?;
-                Some(numbers.as_primitive_opt::<Float64Type>()?.values().to_vec())
-            })?;
-        self.required(name, vector)
+                _ => None,
+            }
+        })
+    }
+
+    pub(super) fn numbers(&self, name: &str) -> Result<Option<Vec<f64>>> {
+        self.get(name, "a list of numbers, none of them NULL", numbers)
+    }
+
+    /// A list of numbers or a list of such lists, or a string that spells either.
+    pub(super) fn required_vectors(&self, name: &str) -> Result<Vec<Vec<f64>>> {
+        let what = "a list of numbers, none of them NULL, or a list of such lists";
+        let vectors = self.get(name, what, |value| {
+            if let Some(vector) = numbers(value) {
+                return Some(vec![vector]);
+            }
+            if let Some(text) = value.try_as_str() {
+                let lists = unbracketed(text?)?.split_inclusive(']');
+                let lists = lists.filter(|list| !list.trim().is_empty()).enumerate();
+                let vectors = lists.map(|(at, list)| match at {
+                    0 => spelled_numbers(list),
+                    _ => spelled_numbers(list.trim_start().strip_prefix(',')?),
+                });
+                return vectors
+                    .collect::<Option<Vec<_>>>()
+                    .filter(|all| !all.is_empty());
+            }
+            let lists = list_items(value)?;
+            (0..lists.len())
+                .map(|at| numbers(&ScalarValue::try_from_array(&lists, at).ok()?))
+                .collect()
+        })?;
+        self.required(name, vectors)
+    }
+
+    /// A string, or a list of at least one, as the first and the others.
+    pub(super) fn required_names(&self, name: &str) -> Result<(String, Vec<String>)> {
+        let names = self.get(name, "a string or a list of strings", |value| {
+            let mut names = match value.try_as_str() {
+                Some(text) => vec![text?.to_owned()].into_iter(),
+                None => strings(value)?.into_iter(),
+            };
+            Some((names.next()?, names.collect()))
+        })?;
+        self.required(name, names)
     }
 
     pub(super) fn ids(&self, name: &str) -> Result<Option<Vec<u64>>> {
@@ -136,18 +176,32 @@ impl Arguments {
     }
 
     pub(super) fn texts(&self, name: &str) -> Result<Option<Vec<String>>> {
-        self.get(name, "a list of strings", |value| {
-            let texts = items(value, &DataType::Utf8, DataType::is_string)?;
-            Some(
-                texts
-                    .as_string_opt::<i32>()?
-                    .iter()
-                    .flatten()
-                    .map(str::to_owned)
-                    .collect(),
-            )
-        })
+        self.get(name, "a list of strings", strings)
     }
+}
+
+fn strings(list: &ScalarValue) -> Option<Vec<String>> {
+    let texts = items(list, &DataType::Utf8, DataType::is_string)?;
+    let texts = texts.as_string_opt::<i32>()?.iter().flatten();
+    Some(texts.map(str::to_owned).collect())
+}
+
+/// The numbers of a list, or of a string that spells one.
+fn numbers(list: &ScalarValue) -> Option<Vec<f64>> {
+    if let Some(text) = list.try_as_str() {
+        return spelled_numbers(text?);
+    }
+    let numbers = items(list, &DataType::Float64, DataType::is_numeric)?;
+    Some(numbers.as_primitive_opt::<Float64Type>()?.values().to_vec())
+}
+
+fn spelled_numbers(list: &str) -> Option<Vec<f64>> {
+    let items = unbracketed(list)?.split(',');
+    items.map(|item| item.trim().parse().ok()).collect()
+}
+
+fn unbracketed(list: &str) -> Option<&str> {
+    list.trim().strip_prefix('[')?.strip_suffix(']')
 }
 
 /// The value of a list such as `[0.5, -1]`. DataFusion would plan, coerce and fold each number of a
@@ -178,14 +232,18 @@ pub(super) fn float_list(list: &ast::Expr) -> Option<ScalarValue> {
 
 /// The items of a list as `to`, if they are of the `accepted` kind and none is NULL.
 fn items(list: &ScalarValue, to: &DataType, accepted: fn(&DataType) -> bool) -> Option<ArrayRef> {
-    let items = match list {
-        _ if list.is_null() => return None,
-        ScalarValue::List(list) => list.value(0),
-        ScalarValue::LargeList(list) => list.value(0),
-        ScalarValue::FixedSizeList(list) => list.value(0),
-        _ => return None,
-    };
+    let items = list_items(list)?;
     let is_accepted = items.is_empty() || accepted(items.data_type());
     let items = cast_with_options(&items, to, &CastOptions::default()).ok()?;
     (is_accepted && items.null_count() == 0).then_some(items)
+}
+
+fn list_items(list: &ScalarValue) -> Option<ArrayRef> {
+    match list {
+        _ if list.is_null() => None,
+        ScalarValue::List(list) => Some(list.value(0)),
+        ScalarValue::LargeList(list) => Some(list.value(0)),
+        ScalarValue::FixedSizeList(list) => Some(list.value(0)),
+        _ => None,
+    }
 }

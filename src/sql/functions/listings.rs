@@ -1,11 +1,11 @@
-//! `lance_versions`, `lance_tags` and `lance_fragments`. Their columns are fixed, so the table is
-//! looked up only when the query runs.
+//! `lance_versions`, `lance_history`, `lance_tags` and `lance_fragments`. Their columns are fixed,
+//! so the table is looked up only when the query runs.
 
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, ListArray, RecordBatch, StringArray, StructArray, TimestampNanosecondArray,
-    UInt64Array,
+    ArrayRef, ListArray, MapBuilder, RecordBatch, StringArray, StringBuilder, StructArray,
+    TimestampNanosecondArray, UInt64Array,
 };
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef, TimeUnit};
@@ -19,6 +19,7 @@ use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use lance::Dataset;
+use lance::dataset::refs::MAIN_BRANCH;
 
 use super::arguments::Arguments;
 use super::session_state;
@@ -26,23 +27,25 @@ use crate::error::{At, without_credentials};
 use crate::forward::forward_async;
 use crate::sql::{expressions, stack_guard};
 use crate::table::fragment_sizes;
-use crate::{LanceTableProvider, catalog};
+use crate::{LanceTableProvider, TableVersion, catalog, history};
 
 const UTC: &str = "+00:00";
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Listing {
     Versions,
+    History,
     Tags,
     Fragments,
 }
 
 impl Listing {
-    pub(super) const ALL: [Self; 3] = [Self::Versions, Self::Tags, Self::Fragments];
+    pub(super) const ALL: [Self; 4] = [Self::Versions, Self::History, Self::Tags, Self::Fragments];
 
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::Versions => "lance_versions",
+            Self::History => "lance_history",
             Self::Tags => "lance_tags",
             Self::Fragments => "lance_fragments",
         }
@@ -71,10 +74,26 @@ impl Listing {
                 number("num_rows"),
                 number("num_fragments"),
             ],
+            Self::History => vec![
+                number("version"),
+                time("timestamp"),
+                Field::new("operation", DataType::Utf8, true),
+                number("rows_added"),
+                number("rows_removed"),
+                Field::new_map(
+                    "properties",
+                    "entries",
+                    Field::new("keys", DataType::Utf8, false),
+                    Field::new("values", DataType::Utf8, true),
+                    false,
+                    true,
+                ),
+            ],
             Self::Tags => vec![
                 Field::new("name", DataType::Utf8, true),
                 number("version"),
                 time("created_at"),
+                Field::new("branch", DataType::Utf8, true),
             ],
             Self::Fragments => vec![
                 number("fragment_id"),
@@ -105,10 +124,13 @@ impl TableFunctionImpl for Listing {
     fn call_with_args(&self, call: TableFunctionArgs) -> Result<Arc<dyn TableProvider>> {
         let parameters: &[_] = match self {
             Self::Fragments => &["table", "filter", "columns", "limit"],
-            Self::Versions | Self::Tags => &["table"],
+            Self::Versions | Self::History | Self::Tags => &["table"],
         };
         let given = Arguments::bind(self.name(), parameters, 1, call.exprs())?;
+        let state = session_state(call.session()).ok();
+        let view = state.filter(|state| catalog::view_scope(state).is_some());
         Ok(Arc::new(ListingTable {
+            view: view.cloned(),
             listing: *self,
             table: given.required_text("table")?,
             filter: given.text("filter")?,
@@ -118,7 +140,14 @@ impl TableFunctionImpl for Listing {
     }
 }
 
+/// The name of the table that `provider` lists, if it is one of these functions.
+pub(in crate::sql) fn listed_table(provider: &dyn TableProvider) -> Option<String> {
+    Some(provider.downcast_ref::<ListingTable>()?.table.clone())
+}
+
 struct ListingTable {
+    /// In a persistent view, the session in which the table's name is to be looked up.
+    view: Option<SessionState>,
     listing: Listing,
     table: String,
     filter: Option<String>,
@@ -208,6 +237,31 @@ async fn versions(dataset: &Dataset) -> Result<Vec<ArrayRef>> {
     ])
 }
 
+/// The result of `DESCRIBE HISTORY`.
+pub(in crate::sql) async fn describe_history(
+    dataset: &Arc<Dataset>,
+    limit: Option<usize>,
+) -> Result<RecordBatch> {
+    let commits = Box::pin(history::commits(dataset, limit)).await?;
+    let mut properties = MapBuilder::new(None, StringBuilder::new(), StringBuilder::new());
+    for commit in &commits {
+        for (key, value) in &commit.properties {
+            properties.keys().append_value(key);
+            properties.values().append_value(value);
+        }
+        properties.append(true)?;
+    }
+    let columns = vec![
+        numbers(commits.iter().map(|commit| commit.version)),
+        times(commits.iter().map(|commit| Some(commit.timestamp))),
+        texts(commits.iter().map(|commit| commit.operation.clone())),
+        numbers(commits.iter().map(|commit| commit.rows_added)),
+        numbers(commits.iter().map(|commit| commit.rows_removed)),
+        Arc::new(properties.finish()),
+    ];
+    Ok(RecordBatch::try_new(Listing::History.schema(), columns)?)
+}
+
 async fn tags(dataset: &Dataset) -> Result<Vec<ArrayRef>> {
     let mut tags = dataset.tags().fetch_tags().await.at(dataset.uri())?;
     tags.sort_by(|(a, _), (b, _)| a.cmp(b));
@@ -215,6 +269,10 @@ async fn tags(dataset: &Dataset) -> Result<Vec<ArrayRef>> {
         texts(tags.iter().map(|(name, _)| Some(name.clone()))),
         numbers(tags.iter().map(|(_, tag)| tag.version)),
         times(tags.iter().map(|(_, tag)| tag.created_at)),
+        texts(
+            (tags.iter())
+                .map(|(_, tag)| Some(tag.branch.as_deref().unwrap_or(MAIN_BRANCH).to_owned())),
+        ),
     ])
 }
 
@@ -224,12 +282,21 @@ impl ListingTable {
         session: &dyn Session,
         projection: Option<&Vec<usize>>,
         _: &[Expr],
-        _: Option<usize>,
+        limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let state = session_state(session)?;
-        let table = catalog::table_from_text(state, &self.table).await?;
+        let table =
+            catalog::table_from_text(self.view.as_ref().unwrap_or(state), &self.table).await?;
         let columns = match self.listing {
             Listing::Versions => versions(table.table().opened()).await?,
+            Listing::History => {
+                let table = match table.table().is_pinned() {
+                    true => table,
+                    false => table.at_version(TableVersion::Latest).await?,
+                };
+                let rows = describe_history(table.table().opened(), limit).await?;
+                rows.columns().to_vec()
+            }
             Listing::Tags => tags(table.table().opened()).await?,
             Listing::Fragments => {
                 // A level of an expression takes at least two characters.

@@ -5,6 +5,8 @@
 //! an alias, which the simplifier would remove.
 
 mod arguments;
+mod changes;
+mod deferred;
 mod listings;
 mod search;
 
@@ -23,8 +25,11 @@ use datafusion::sql::sqlparser::ast::{
     self, FunctionArg, FunctionArgExpr, ObjectName, TableFactor,
 };
 
-use super::{clauses, relations, sample};
+use super::{clauses, relations, sample, views};
+pub(super) use changes::ChangesCall;
+pub(super) use deferred::check_bare_queries;
 use listings::Listing;
+pub(super) use listings::{describe_history, listed_table};
 use search::SearchFunction;
 pub(super) use search::SearchedTables;
 
@@ -33,12 +38,15 @@ pub(super) fn all() -> impl Iterator<Item = Arc<TableFunction>> {
         Arc::new(TableFunction::new(name.to_owned(), body))
     };
     let listings = Listing::ALL.map(|listing| function(listing.name(), Arc::new(listing)));
-    let searches = SearchFunction::ALL.map(|search| function(search.name(), Arc::new(search)));
-    listings.into_iter().chain(searches)
+    let searches = SearchFunction::ALL
+        .map(|search| function(search.name(), Arc::new(deferred::Deferring(search))));
+    let changes = function(changes::NAME, Arc::new(changes::ChangesFunction));
+    listings.into_iter().chain([changes]).chain(searches)
 }
 
 fn names() -> impl Iterator<Item = &'static str> {
     let listings = Listing::ALL.map(Listing::name).into_iter();
+    let listings = listings.chain([changes::NAME]);
     listings.chain(SearchFunction::ALL.map(SearchFunction::name))
 }
 
@@ -63,6 +71,10 @@ fn call(relation: &TableFactor) -> Option<(&'static str, &[FunctionArg])> {
         names().find(|function| is_named(name, function))?,
         arguments,
     ))
+}
+
+fn is_lateral(relation: &TableFactor) -> bool {
+    matches!(relation, TableFactor::Function { lateral: true, .. })
 }
 
 pub(super) fn is_call(relation: &TableFactor) -> bool {
@@ -141,6 +153,7 @@ impl RelationPlanner for Relations {
         context: &mut dyn RelationPlannerContext,
     ) -> Result<RelationPlanning> {
         clauses::check_table(&relation)?;
+        views::check_readable(&relation, context)?;
         let relation = match sample::plan(relation, context)? {
             RelationPlanning::Original(relation) => *relation,
             planned => return Ok(planned),
@@ -155,17 +168,26 @@ impl RelationPlanner for Relations {
         let Some((function, arguments)) = call(&relation) else {
             return Ok(RelationPlanning::Original(Box::new(relation)));
         };
-        let mut planned = Vec::new();
-        for argument in arguments {
+        let (mut planned, mut queries) = (Vec::new(), Vec::new());
+        for (position, argument) in arguments.iter().enumerate() {
             let Some((name, value)) = split(argument) else {
                 return plan_err!("{function} cannot take {argument} as an argument");
             };
-            let value = match identifier_text(value, &|ident| context.normalize_ident(ident)) {
-                Some(text) => lit(text),
-                None => match arguments::float_list(value) {
-                    Some(list) => lit(list),
+            let value = if let Some(list) = arguments::float_list(value) {
+                lit(list)
+            } else if let Some(stand_in) = deferred::stand_in(function, name, position) {
+                match deferred::plan_query(function, value, is_lateral(&relation), context)? {
+                    (constant, false) => constant,
+                    (query, true) => {
+                        queries.push((stand_in.clone(), query));
+                        stand_in
+                    }
+                }
+            } else {
+                match identifier_text(value, &|ident| context.normalize_ident(ident)) {
+                    Some(text) => lit(text),
                     None => context.sql_to_expr(value.clone(), &DFSchema::empty())?,
-                },
+                }
             };
             let name = name.map(|name| Column::from_name(name.to_ascii_lowercase()));
             planned.extend(name.map(Expr::Column));
@@ -187,6 +209,7 @@ impl RelationPlanner for Relations {
             return plan_err!("the alias of {function} cannot rename columns; do that in SELECT");
         }
         let unique = format!("{function}#{hash:016x}");
-        relations::plan_scan(source, unique, TableReference::bare(function), alias)
+        let scan = relations::plan_scan(source, unique, TableReference::bare(function), alias)?;
+        deferred::attach(scan, &queries)
     }
 }

@@ -12,7 +12,20 @@ use futures::FutureExt;
 use super::arguments::Arguments;
 use super::session_state;
 use crate::error::without_credentials;
+use crate::search::TextOptions;
 use crate::{LanceTableProvider, Search, catalog};
+
+const FOR_ALL: &[&str] = &["prefilter", "fast_search", "fragments"];
+const FOR_VECTORS: &[&str] = &[
+    "distance_type",
+    "nprobes",
+    "refine_factor",
+    "use_index",
+    "ef",
+    "lower_bound",
+    "upper_bound",
+];
+const FOR_TEXT: &[&str] = &["phrase", "slop", "operator", "fuzziness", "boosts", "json"];
 
 /// The tables that a statement searches, by the text that names them. `lance_sql` opens them
 /// before planning starts, because a table function is synchronous.
@@ -37,11 +50,10 @@ impl SearchFunction {
         }
     }
 
-    fn bind(self, given: &[Expr]) -> Result<Arguments> {
-        let for_vectors = ["distance_type", "nprobes", "refine_factor", "use_index"].as_slice();
-        let (positional, more): (&[_], _) = match self {
-            Self::Vector => (&["table", "column", "query", "k"], for_vectors),
-            Self::Text => (&["table", "column", "query", "k"], &[]),
+    pub(super) fn bind(self, given: &[Expr]) -> Result<Arguments> {
+        let (positional, more): (&[_], &[&[_]]) = match self {
+            Self::Vector => (&["table", "column", "query", "k"], &[FOR_VECTORS]),
+            Self::Text => (&["table", "column", "query", "k"], &[FOR_TEXT]),
             Self::Hybrid => (
                 &[
                     "table",
@@ -51,28 +63,29 @@ impl SearchFunction {
                     "query",
                     "k",
                 ],
-                for_vectors,
+                &[FOR_VECTORS, FOR_TEXT, &["alpha", "oversample_factor"]],
             ),
         };
-        let parameters = [positional, &["prefilter", "fast_search", "fragments"], more].concat();
+        let parameters = [positional, FOR_ALL, &more.concat()].concat();
         Arguments::bind(self.name(), &parameters, positional.len(), given)
     }
 
-    fn search(self, given: &Arguments) -> Result<Search> {
+    pub(super) fn search(self, given: &Arguments) -> Result<Search> {
         fn set<T>(search: Search, value: Option<T>, with: fn(Search, T) -> Search) -> Search {
             value.into_iter().fold(search, with)
         }
         let text = |name| given.required_text(name);
         let mut search = match self {
-            Self::Vector => Search::vector(&text("column")?, given.required_vector("query")?),
-            Self::Text => Search::text(&text("column")?, &text("query")?),
-            Self::Hybrid => Search::hybrid(
-                &text("vector_column")?,
-                given.required_vector("vector")?,
-                &text("text_column")?,
-                &text("query")?,
-            ),
+            Self::Vector => Search::vectors(&text("column")?, &given.required_vectors("query")?),
+            Self::Text => text_search(given, "column")?,
+            Self::Hybrid => text_search(given, "text_column")?
+                .with_vectors(&text("vector_column")?, &given.required_vectors("vector")?),
         };
+        search.ef = given.count("ef")?;
+        search.lower_bound = given.number("lower_bound")?;
+        search.upper_bound = given.number("upper_bound")?;
+        search.alpha = given.number("alpha")?;
+        search.oversample_factor = given.count("oversample_factor")?;
         search = set(search, given.count("k")?, Search::with_k);
         search = set(search, given.flag("prefilter")?, Search::with_prefilter);
         search = set(search, given.flag("fast_search")?, Search::with_fast_search);
@@ -95,10 +108,29 @@ impl SearchFunction {
     }
 }
 
+/// `columns` is the parameter that names the searched columns.
+fn text_search(given: &Arguments, columns: &str) -> Result<Search> {
+    let (column, other_columns) = given.required_names(columns)?;
+    let mut search = Search::text(&column, &given.required_text("query")?);
+    search.text_options = TextOptions {
+        other_columns,
+        boosts: given.numbers("boosts")?,
+        phrase: given.flag("phrase")?.unwrap_or(false),
+        slop: given.count("slop")?,
+        operator: given.text("operator")?,
+        fuzziness: given.count("fuzziness")?,
+        json: given.flag("json")?.unwrap_or(false),
+    };
+    Ok(search)
+}
+
 impl TableFunctionImpl for SearchFunction {
     fn call_with_args(&self, call: TableFunctionArgs) -> Result<Arc<dyn TableProvider>> {
         let given = self.bind(call.exprs())?;
-        let (name, search) = (given.required_text("table")?, self.search(&given)?);
+        let (name, mut search) = (given.required_text("table")?, self.search(&given)?);
+        let state = session_state(call.session()).ok();
+        let shown = state.map(|state| catalog::name_from_text(state, &without_credentials(&name)));
+        search.table_name = shown.map(|name| name.to_quoted_string());
         let mut table = searched(call.session(), &name)?;
         if let Some(mut ids) = given.ids("fragments")? {
             if let Some(own) = table.source().fragments() {
@@ -110,7 +142,7 @@ impl TableFunctionImpl for SearchFunction {
     }
 }
 
-fn searched(session: &dyn Session, name: &str) -> Result<LanceTableProvider> {
+pub(super) fn searched(session: &dyn Session, name: &str) -> Result<LanceTableProvider> {
     let opened = session.config().get_extension::<SearchedTables>();
     if let Some(table) = opened.as_ref().and_then(|tables| tables.0.get(name)) {
         return Ok(table.clone());

@@ -2,22 +2,26 @@
 
 use datafusion::sql::sqlparser::ast::ObjectName;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
-use datafusion::sql::sqlparser::tokenizer::Token;
 
-use super::{CreateTable, Partition, accept, accept_any, is_word, options, parenthesized};
+use super::{CreateTable, Partition, accept, accept_any, options, parenthesized};
+use crate::table::Transform;
 
 /// Parses the statement if it creates a Lance table. Otherwise the parser is left mid-way.
 pub(super) fn parse(
     parser: &mut Parser,
     is_lance: impl Fn(&ObjectName) -> bool,
 ) -> Result<Option<CreateTable>, ParserError> {
-    let or_replace = accept(parser, "CREATE OR REPLACE TABLE");
-    if !or_replace && !accept(parser, "CREATE TABLE") {
+    let or_replace = accept(parser, "CREATE OR REPLACE");
+    if !or_replace && !accept(parser, "CREATE") {
+        return Ok(None);
+    }
+    let temporary = accept_any(parser, &["TEMP", "TEMPORARY"]);
+    if !accept(parser, "TABLE") {
         return Ok(None);
     }
     let if_not_exists = accept(parser, "IF NOT EXISTS");
     let name = parser.parse_object_name(false)?;
-    if !is_lance(&name) {
+    if !temporary && !is_lance(&name) {
         return Ok(None);
     }
     if or_replace && if_not_exists {
@@ -27,6 +31,7 @@ pub(super) fn parse(
     let (columns, constraints) = parser.parse_columns()?;
 
     let (mut partitioned_by, mut order, mut settings) = (None, None, None);
+    let mut properties = Vec::new();
     loop {
         if accept_any(parser, &["USING LANCE", "STORED AS LANCE"]) {
             // Every table of a Lance schema is stored that way.
@@ -36,6 +41,8 @@ pub(super) fn parse(
         } else if accept(parser, "WITH ORDER") {
             let keys = parenthesized(parser, Parser::parse_order_by_expr)?;
             set_once(&mut order, keys, "WITH ORDER")?;
+        } else if super::metadata::table_clause(parser, &mut properties)? {
+            // It has been added to them.
         } else if let Some(given) = options(parser)? {
             set_once(&mut settings, given, "the list of options")?;
         } else {
@@ -53,6 +60,7 @@ pub(super) fn parse(
     }
     Ok(Some(CreateTable {
         name,
+        temporary,
         or_replace,
         if_not_exists,
         columns,
@@ -60,28 +68,14 @@ pub(super) fn parse(
         partitioned_by: partitioned_by.unwrap_or_default(),
         order: order.unwrap_or_default(),
         options: settings.unwrap_or_default(),
+        properties,
         query,
     }))
 }
 
-/// `column` or `bucket(count, column)`.
 fn partition(parser: &mut Parser) -> Result<Partition, ParserError> {
-    let is_bucket = is_word(&parser.peek_token_ref().token, "BUCKET")
-        && parser.peek_nth_token_ref(1).token == Token::LParen;
-    if !is_bucket {
-        let column = parser.parse_identifier()?;
-        return Ok(Partition {
-            column,
-            buckets: None,
-        });
-    }
-    parser.advance_token();
-    parser.expect_token(&Token::LParen)?;
-    let buckets = Some(parser.parse_literal_uint()?);
-    parser.expect_token(&Token::Comma)?;
-    let column = parser.parse_identifier()?;
-    parser.expect_token(&Token::RParen)?;
-    Ok(Partition { column, buckets })
+    let (transform, column) = Transform::parse(parser)?;
+    Ok(Partition { column, transform })
 }
 
 fn set_once<T>(slot: &mut Option<T>, value: T, clause: &str) -> Result<(), ParserError> {

@@ -7,8 +7,8 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 
 use super::{
-    Action, ColumnChange, Command, CreateIndex, accept, accept_any, expect, options, parenthesized,
-    peek_phrase,
+    Action, ColumnChange, Command, CreateIndex, accept, accept_any, expect, metadata, options,
+    parenthesized, peek_phrase,
 };
 
 type Parsed<T> = Result<T, ParserError>;
@@ -20,6 +20,8 @@ pub(super) fn parse(parser: &mut Parser, lower_case: bool) -> Parsed<Option<Comm
         accept(parser, "COMPUTE STATISTICS");
         accept(parser, "FOR ALL COLUMNS");
         (table, Action::Analyze)
+    } else if let Some((table, action)) = metadata::parse(parser)? {
+        (table, Action::Metadata(action))
     } else if accept(parser, "CHECK TABLE") {
         (parser.parse_object_name(false)?, Action::Check)
     } else if accept_any(parser, &["OPTIMIZE INDEXES ON", "OPTIMIZE INDICES ON"]) {
@@ -31,7 +33,7 @@ pub(super) fn parse(parser: &mut Parser, lower_case: bool) -> Parsed<Option<Comm
     } else if accept(parser, "OPTIMIZE") {
         (
             table(parser)?,
-            Action::Optimize(options(parser)?.unwrap_or_default()),
+            Action::Optimize(Box::new(super::optimize::clauses(parser)?)),
         )
     } else if accept(parser, "VACUUM") {
         // `VACUUM LANCE t`, unless LANCE is the name of the table or of its schema.
@@ -39,13 +41,18 @@ pub(super) fn parse(parser: &mut Parser, lower_case: bool) -> Parsed<Option<Comm
             parser.peek_nth_token_ref(1).token,
             Token::Word(_) | Token::SingleQuotedString(_)
         );
-        if names_table && !peek_phrase(parser, "LANCE WITH") {
+        if names_table
+            && !peek_phrase(parser, "LANCE WITH")
+            && !peek_phrase(parser, "LANCE DRY RUN")
+        {
             accept(parser, "LANCE");
         }
-        (
-            table(parser)?,
-            Action::Vacuum(options(parser)?.unwrap_or_default()),
-        )
+        let (table, is_dry) = (table(parser)?, accept(parser, "DRY RUN"));
+        let options = options(parser)?.unwrap_or_default();
+        match is_dry || accept(parser, "DRY RUN") {
+            true => (table, Action::VacuumDryRun(options)),
+            false => (table, Action::Vacuum(options)),
+        }
     } else if accept(parser, "RESTORE") {
         let table = table(parser)?;
         accept(parser, "TO");
@@ -72,6 +79,11 @@ pub(super) fn parse(parser: &mut Parser, lower_case: bool) -> Parsed<Option<Comm
             expect(parser, "ON")?;
         }
         (table(parser)?, Action::ShowIndexes)
+    } else if accept(parser, "SHOW BRANCHES") {
+        if !accept_any(parser, &["FROM", "IN"]) {
+            expect(parser, "ON")?;
+        }
+        (table(parser)?, Action::ShowBranches)
     } else if accept(parser, "DROP INDEX") {
         let if_exists = accept(parser, "IF EXISTS");
         let name = name(parser, lower_case)?;
@@ -96,12 +108,12 @@ fn table(parser: &mut Parser) -> Parsed<ObjectName> {
     parser.parse_object_name(false)
 }
 
-/// The name of an index, which follows the rules for identifiers.
-fn name(parser: &mut Parser, lower_case: bool) -> Parsed<String> {
+/// The name of an index or a branch, which follows the rules for identifiers.
+pub(super) fn name(parser: &mut Parser, lower_case: bool) -> Parsed<String> {
     Ok(IdentNormalizer::new(lower_case).normalize(parser.parse_identifier()?))
 }
 
-fn version(parser: &mut Parser) -> Parsed<Option<TableVersion>> {
+pub(super) fn version(parser: &mut Parser) -> Parsed<Option<TableVersion>> {
     Ok(if accept_any(parser, &["VERSION AS OF", "AS OF VERSION"]) {
         Some(TableVersion::VersionAsOf(parser.parse_expr()?))
     } else if accept_any(parser, &["TIMESTAMP AS OF", "AS OF TIMESTAMP"]) {
@@ -112,6 +124,9 @@ fn version(parser: &mut Parser) -> Parsed<Option<TableVersion>> {
 }
 
 fn alter_table(parser: &mut Parser, lower_case: bool) -> Parsed<Action> {
+    if let Some(action) = super::branches::alter(parser, lower_case)? {
+        return Ok(Action::Branch(action));
+    }
     // A tag keeps its case, because queries give it as a string.
     if accept(parser, "CREATE TAG") {
         let if_not_exists = accept(parser, "IF NOT EXISTS");
@@ -144,6 +159,9 @@ fn alter_table(parser: &mut Parser, lower_case: bool) -> Parsed<Action> {
     if let Some(head) = index_head(parser, lower_case)? {
         return index_body(parser, head);
     }
+    if let Some(action) = metadata::alter_table(parser)? {
+        return Ok(Action::Metadata(action));
+    }
     let changes = parser.parse_comma_separated(column_changes)?;
     Ok(Action::AlterColumns(
         changes.into_iter().flatten().collect(),
@@ -151,17 +169,16 @@ fn alter_table(parser: &mut Parser, lower_case: bool) -> Parsed<Action> {
 }
 
 fn column_changes(parser: &mut Parser) -> Parsed<Vec<ColumnChange>> {
-    let unsupported = [
-        "RENAME TO",
-        "ADD PRIMARY KEY",
-        "ADD CONSTRAINT",
-        "DROP PRIMARY KEY",
-    ];
-    if let Some(phrase) = unsupported
-        .iter()
-        .find(|phrase| peek_phrase(parser, phrase))
-    {
-        let message = format!("ALTER TABLE .. {phrase} is not supported");
+    if peek_phrase(parser, "ADD PRIMARY KEY") || peek_phrase(parser, "ADD CONSTRAINT") {
+        let message = "a key is added by an ALTER TABLE of its own";
+        return Err(ParserError::ParserError(message.to_owned()));
+    }
+    if peek_phrase(parser, "RENAME TO") {
+        let message = "RENAME TO cannot be combined with other changes";
+        return Err(ParserError::ParserError(message.to_owned()));
+    }
+    if peek_phrase(parser, "DROP PRIMARY KEY") {
+        let message = "ALTER TABLE .. DROP PRIMARY KEY is not supported".to_owned();
         return Err(ParserError::ParserError(message));
     }
     if accept(parser, "ADD") {
@@ -191,7 +208,7 @@ fn column_changes(parser: &mut Parser) -> Parsed<Vec<ColumnChange>> {
         }]);
     }
     if !accept(parser, "ALTER") {
-        let expected = "ADD, DROP, RENAME, ALTER, CREATE TAG or CREATE INDEX";
+        let expected = "ADD, DROP, RENAME, ALTER, SET TBLPROPERTIES, CREATE TAG, CREATE BRANCH or CREATE INDEX";
         return parser.expected_ref(expected, parser.peek_token_ref());
     }
     accept(parser, "COLUMN");

@@ -3,8 +3,14 @@
 //! The text is tokenized once. Clauses that DataFusion's parser lacks are rewritten in the tokens,
 //! statements that it lacks are parsed here, and everything else is left to it.
 
+mod branches;
+mod catalog;
 mod create;
+mod json_arrows;
+mod load;
 mod maintenance;
+mod metadata;
+mod optimize;
 mod token_rewrite;
 
 use datafusion::common::{plan_datafusion_err, plan_err};
@@ -17,10 +23,16 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 
+pub(super) use branches::{BranchAction, CloneTable};
+pub(super) use catalog::{Attach, CatalogCommand, PersistentView};
+pub(super) use json_arrows::restore_json_arrow;
+pub(super) use metadata::MetadataAction;
+pub(super) use optimize::{ClusterBy, Optimize};
 pub(super) use token_rewrite::restore_version_clause;
 
 use super::limits;
 use crate::options::StatementOptions;
+use crate::table::Transform;
 
 /// How much of a long statement is checked for depth before the rest is tokenized.
 const PREFIX_BYTES: usize = 256 << 10;
@@ -31,6 +43,10 @@ pub(super) enum Command {
     DataFusion(Box<Statement>),
     /// `CREATE TABLE` in a Lance schema.
     CreateTable(Box<CreateTable>),
+    /// `CREATE TABLE .. CLONE`.
+    CloneTable(Box<CloneTable>),
+    /// A statement about catalogs, schemas, names or persistent views.
+    Catalog(Box<CatalogCommand>),
     /// A statement about one existing Lance table.
     OnTable(ObjectName, Box<Action>),
     /// `DROP INDEX` that does not say on which table.
@@ -39,6 +55,7 @@ pub(super) enum Command {
 
 pub(super) struct CreateTable {
     pub(super) name: ObjectName,
+    pub(super) temporary: bool,
     pub(super) or_replace: bool,
     pub(super) if_not_exists: bool,
     pub(super) columns: Vec<ColumnDef>,
@@ -46,19 +63,22 @@ pub(super) struct CreateTable {
     pub(super) partitioned_by: Vec<Partition>,
     pub(super) order: Vec<OrderByExpr>,
     pub(super) options: StatementOptions,
+    pub(super) properties: Vec<(String, String)>,
     pub(super) query: Option<Box<ast::Query>>,
 }
 
 pub(super) struct Partition {
     pub(super) column: Ident,
-    pub(super) buckets: Option<u64>,
+    pub(super) transform: Transform,
 }
 
 pub(super) enum Action {
     Analyze,
     Check,
-    Optimize(StatementOptions),
+    Metadata(MetadataAction),
+    Optimize(Box<Optimize>),
     Vacuum(StatementOptions),
+    VacuumDryRun(StatementOptions),
     Restore(ast::TableVersion),
     CreateTag {
         name: String,
@@ -69,6 +89,8 @@ pub(super) enum Action {
         name: String,
         if_exists: bool,
     },
+    Branch(BranchAction),
+    ShowBranches,
     AlterColumns(Vec<ColumnChange>),
     CreateIndex(CreateIndex),
     DropIndex {
@@ -115,9 +137,12 @@ pub(super) struct CreateIndex {
 }
 
 /// The tokens of a statement that is within the limits on size and depth.
+#[derive(Clone)]
 pub(super) struct Tokens {
     tokens: Vec<TokenWithSpan>,
     depth: usize,
+    /// The text, if it creates a persistent view.
+    view_sql: Option<String>,
 }
 
 impl Tokens {
@@ -138,8 +163,14 @@ impl Tokens {
         }
         let (tokens, outcome) = tokenize(sql);
         outcome.map_err(ParserError::from)?;
+        let tokens = json_arrows::rewrite(tokens, dialect.as_ref())?;
         let depth = limits::check_tokens(&tokens)?;
-        Ok(Self { tokens, depth })
+        let view_sql = catalog::persistent_at(&tokens).map(|_| sql.trim().to_owned());
+        Ok(Self {
+            tokens,
+            depth,
+            view_sql,
+        })
     }
 
     /// An upper bound on the depth of the statement's syntax tree.
@@ -147,12 +178,30 @@ impl Tokens {
         self.depth
     }
 
+    /// Whether the first token is this word, or this bracket.
+    pub(super) fn starts_with(&self, text: &str) -> bool {
+        let mut tokens = self.tokens.iter().map(|token| &token.token);
+        let first = tokens.find(|token| **token != Token::SemiColon);
+        first.is_some_and(|first| first.to_string().eq_ignore_ascii_case(text))
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Token> {
+        self.tokens.iter_mut().map(|token| &mut token.token)
+    }
+
     /// Parses one statement. `is_lance` says whether a new table of that name would be a dataset.
     pub(super) fn parse(
-        self,
+        mut self,
         options: &SqlParserOptions,
         is_lance: impl Fn(&ObjectName) -> bool,
     ) -> Result<Command> {
+        if let Some(sql) = self.view_sql.take() {
+            if (self.tokens.iter()).any(|token| matches!(token.token, Token::Placeholder(_))) {
+                return plan_err!("a persistent view cannot have parameters");
+            }
+            let if_not_exists = catalog::make_plain_view(&mut self.tokens);
+            return catalog::persistent_view(self.parse(options, is_lance)?, sql, if_not_exists);
+        }
         let dialect = dialect(options)?;
         let parser = |tokens| {
             Parser::new(dialect.as_ref())
@@ -161,20 +210,23 @@ impl Tokens {
         };
 
         let mut ours = parser(self.tokens);
+        if let Some(command) = catalog::parse(&mut ours)? {
+            return finish(&mut ours, Command::Catalog(Box::new(command)));
+        }
         if let Some(command) = maintenance::parse(&mut ours, options.enable_ident_normalization)? {
             return finish(&mut ours, command);
+        }
+        if let Some(clone) = branches::clone_table(&mut ours)? {
+            return finish(&mut ours, Command::CloneTable(Box::new(clone)));
         }
         let mut ours = parser(token_rewrite::version_clauses(parser(ours.into_tokens()))?);
         if let Some(table) = create::parse(&mut ours, is_lance)? {
             return finish(&mut ours, Command::CreateTable(Box::new(table)));
         }
 
-        let mut tokens = token_rewrite::buckets(ours.into_tokens());
-        if tokens
-            .iter()
-            .take(6)
-            .any(|token| is_word(&token.token, "MERGE"))
-        {
+        let (tokens, clauses) = load::take_clauses(parser(ours.into_tokens()))?;
+        let mut tokens = token_rewrite::transforms(tokens);
+        if tokens.iter().any(|token| is_word(&token.token, "MERGE")) {
             tokens = token_rewrite::merge_wildcards(tokens);
         }
         let has_version_clause = tokens.iter().any(token_rewrite::is_version_marker);
@@ -193,7 +245,10 @@ impl Tokens {
             other => other?,
         };
         match (statements.pop_front(), statements.is_empty()) {
-            (Some(statement), true) => Ok(Command::DataFusion(Box::new(statement))),
+            (Some(mut statement), true) => {
+                clauses.attach_to(&mut statement)?;
+                Ok(Command::DataFusion(Box::new(statement)))
+            }
             (Some(_), false) => plan_err!("lance_sql runs one statement at a time"),
             (None, _) => plan_err!("there is no SQL statement to run"),
         }
@@ -271,30 +326,43 @@ fn options(parser: &mut Parser) -> Result<Option<StatementOptions>, ParserError>
     if parser.parse_one_of_keywords(&keywords).is_none() {
         return Ok(None);
     }
-    let pairs = parenthesized(parser, |parser| {
-        let mut key = parser.parse_identifier()?.value;
-        while parser.consume_token(&Token::Period) {
-            key = format!("{key}.{}", parser.parse_identifier()?.value);
+    option_list(parser).map(Some)
+}
+
+fn option_list(parser: &mut Parser) -> Result<StatementOptions, ParserError> {
+    let pairs = parenthesized(parser, option)?.into_iter();
+    let pairs = pairs.map(|(key, value)| (key.to_lowercase(), value));
+    StatementOptions::new(pairs.collect())
+}
+
+/// One `key = value`, with the key in the case in which it is written.
+fn option(parser: &mut Parser) -> Result<(String, String), ParserError> {
+    let key = option_key(parser)?;
+    let _ = parser.consume_token(&Token::Eq) || parser.consume_token(&Token::RArrow);
+    let sign = if parser.consume_token(&Token::Minus) {
+        "-"
+    } else {
+        ""
+    };
+    let value = match parser.next_token().token {
+        Token::Word(word) => word.value,
+        Token::Number(text, _)
+        | Token::SingleQuotedString(text)
+        | Token::DoubleQuotedString(text) => text,
+        // The token is not shown: it may be part of a secret.
+        _ => {
+            return Err(ParserError::ParserError(format!(
+                "option {key} needs a value"
+            )));
         }
-        let _ = parser.consume_token(&Token::Eq) || parser.consume_token(&Token::RArrow);
-        let sign = if parser.consume_token(&Token::Minus) {
-            "-"
-        } else {
-            ""
-        };
-        let value = match parser.next_token().token {
-            Token::Word(word) => word.value,
-            Token::Number(text, _)
-            | Token::SingleQuotedString(text)
-            | Token::DoubleQuotedString(text) => text,
-            // The token is not shown: it may be part of a secret.
-            _ => {
-                return Err(ParserError::ParserError(format!(
-                    "option {key} needs a value"
-                )));
-            }
-        };
-        Ok((key.to_lowercase(), format!("{sign}{value}")))
-    })?;
-    StatementOptions::new(pairs).map(Some)
+    };
+    Ok((key, format!("{sign}{value}")))
+}
+
+fn option_key(parser: &mut Parser) -> Result<String, ParserError> {
+    let mut key = parser.parse_identifier()?.value;
+    while parser.consume_token(&Token::Period) {
+        key = format!("{key}.{}", parser.parse_identifier()?.value);
+    }
+    Ok(key)
 }

@@ -11,6 +11,7 @@ use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
 use super::{accept, is_word, peek_phrase};
+use crate::table::Transform;
 
 // No unquoted word has spaces, so a user's text cannot be mistaken for these.
 const VERSION: &str = "VERSION AS OF";
@@ -97,9 +98,9 @@ pub(in crate::sql) fn restore_version_clause(table: &mut TableFactor) {
     *args = None;
 }
 
-/// Joins each `bucket(16, id)` of a `PARTITIONED BY` list into one word, which DataFusion hands to
-/// the table factory as if it were the name of a column.
-pub(super) fn buckets(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
+/// Joins each transform of a `PARTITIONED BY` list, such as `day(ts)`, into one word, which DataFusion
+/// hands to the table factory as if it were the name of a column.
+pub(super) fn transforms(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
     let opens_list = |three: &[TokenWithSpan]| {
         matches!(three, [partitioned, by, open] if is_word(&partitioned.token, "PARTITIONED")
             && is_word(&by.token, "BY") && open.token == Token::LParen)
@@ -112,14 +113,15 @@ pub(super) fn buckets(mut tokens: Vec<TokenWithSpan>) -> Vec<TokenWithSpan> {
         .get(at)
         .is_some_and(|token| token.token != Token::RParen)
     {
-        if let Some([bucket, open, count, comma, column, close]) = tokens.get(at..at + 6)
-            && is_word(&bucket.token, "BUCKET")
-            && (&open.token, &comma.token, &close.token)
-                == (&Token::LParen, &Token::Comma, &Token::RParen)
+        if let Some([name, open, rest @ ..]) = tokens.get(at..)
+            && matches!(&name.token, Token::Word(word) if Transform::is_name(&word.value))
+            && open.token == Token::LParen
+            && let Some(count) = rest.iter().position(|token| token.token == Token::RParen)
         {
-            let word = Token::make_word(&format!("bucket({count}, {column})"), None);
-            let joined = TokenWithSpan::new(word, bucket.span);
-            tokens.splice(at..at + 6, [joined]);
+            let arguments = Vec::from_iter(rest.iter().take(count).map(ToString::to_string));
+            let word = Token::make_word(&format!("{name}({})", arguments.join(" ")), None);
+            let joined = TokenWithSpan::new(word, name.span);
+            tokens.splice(at..at + count + 3, [joined]);
         }
         at += 1;
     }

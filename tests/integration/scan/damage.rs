@@ -77,19 +77,18 @@ async fn damaged_bytes_cause_no_panic_in_our_code() {
     catch_unwind(|| arrow::buffer::Buffer::default().slice(1)).unwrap_err();
     assert_eq!(OUR_PANICS.load(Ordering::Relaxed), 0);
 
-    let flips: usize = std::env::var("FLIPS").map_or(600, |flips| flips.parse().unwrap());
+    let flips: usize = std::env::var("FLIPS").map_or(900, |flips| flips.parse().unwrap());
     let mut errors = 0;
     for seed in 0..flips / 50 {
         let random = &mut StdRng::seed_from_u64(seed as u64);
-        let data_type = [
-            DataType::Utf8,
-            DataType::Int32,
-            DataType::Utf8,
-            DataType::Boolean,
-        ][seed % 4]
-            .clone();
-        let stored =
-            Stored::new(batch([("c", random::column(random, &data_type, 3000, 80))])).await;
+        let column = match seed % 6 {
+            0 | 2 => random::column(random, &DataType::Utf8, 3000, 80),
+            1 => random::column(random, &DataType::Int32, 3000, 80),
+            3 => random::column(random, &DataType::Boolean, 3000, 80),
+            4 => random::lists(random, &DataType::Int32, 1000),
+            _ => random::long_text(random, 100),
+        };
+        let stored = Stored::new(batch([("c", column)])).await;
         let file = stored.data_file(0);
         let clean = std::fs::read(&file).unwrap();
         for flip in 0..50 {

@@ -307,12 +307,16 @@ async fn a_guarded_division_does_not_raise() {
     .await;
     let ctx = stored.plain().await;
     assert_eq!(
-        rows(&ctx, "SELECT b FROM t WHERE b <> 0 AND a / b > 1").await,
+        rows(
+            &ctx,
+            "SELECT b FROM t WHERE b <> 0 AND a / b > 1 ORDER BY b"
+        )
+        .await,
         ["2", "3"]
     );
     stored.dataset.delete("b = 0").await.unwrap();
     assert_eq!(
-        rows(&ctx, "SELECT b FROM t WHERE a / b > 1").await,
+        rows(&ctx, "SELECT b FROM t WHERE a / b > 1 ORDER BY b").await,
         ["2", "3"]
     );
 }

@@ -3,6 +3,7 @@
 mod damage;
 mod differential;
 mod dynamic_filters;
+mod joins;
 mod known_faults;
 mod page_reader;
 mod provider;
@@ -11,6 +12,7 @@ mod requests;
 mod skipping;
 mod sorts;
 mod statistics;
+mod stealing;
 mod storage_order;
 
 use std::sync::Arc;

@@ -147,7 +147,10 @@ async fn system_columns_appear_on_request() {
             .await
             .unwrap();
         let ctx = session_with(stored.provider().await.with_system_columns(&names).unwrap());
-        let sql = format!("SELECT {} FROM t WHERE _rowid > 0", names.join(", "));
+        let sql = format!(
+            "SELECT {} FROM t WHERE _rowid > 0 ORDER BY _rowaddr",
+            names.join(", ")
+        );
         assert_eq!(rows(&ctx, &sql).await, ["2 2 1 1", moved]);
         assert!(
             stored

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::*;
-use arrow::buffer::NullBuffer;
+use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::compute::{cast, sort, take};
 use arrow::datatypes::{DataType, Field, Int64Type, TimeUnit, i256};
 use rand::Rng;
@@ -88,6 +88,38 @@ pub(super) fn column(
     } as u32);
     let picks = UInt32Array::new(picks.collect(), nulls(random, rows));
     take(&pool, &picks, None).unwrap()
+}
+
+/// Some may be NULL or empty, and some may be longer than a chunk.
+pub(super) fn lists(random: &mut StdRng, item: &DataType, rows: usize) -> ArrayRef {
+    let (least, has_long) = (random.random_range(0..2), random.random_bool(0.3));
+    let length = |row| match has_long && row % 700 == 1 {
+        true => random.random_range(1000..5000),
+        false => random.random_range(least..6),
+    };
+    let offsets = OffsetBuffer::<i32>::from_lengths(Vec::from_iter((0..rows).map(length)));
+    let items = column(random, item, offsets[rows] as usize, 80);
+    let field = Arc::new(Field::new_list_field(item.clone(), true));
+    Arc::new(ListArray::new(field, offsets, items, nulls(random, rows)))
+}
+
+/// Values of up to about 1 kB, with some characters that are too rare to get a symbol.
+pub(super) fn long_text(random: &mut StdRng, rows: usize) -> ArrayRef {
+    let null_share = *[0.0, 0.2].choose(random).unwrap();
+    let value = |row| {
+        let parts = if row == 0 {
+            100
+        } else {
+            random.random_range(0..100)
+        };
+        let part = |_| match random.random_bool(0.1) {
+            true => random.random::<char>().to_string(),
+            false => text(random, false, 0),
+        };
+        let value: String = (0..parts).map(part).collect();
+        (row == 0 || !random.random_bool(null_share)).then_some(value)
+    };
+    Arc::new(StringArray::from_iter(Vec::from_iter((0..rows).map(value))))
 }
 
 fn nulls(random: &mut StdRng, rows: usize) -> Option<NullBuffer> {

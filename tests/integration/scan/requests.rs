@@ -44,6 +44,37 @@ async fn planning_takes_few_requests_however_many_commits_there_were() {
     assert!((1..=10).contains(&requests), "{requests}");
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn the_pages_of_neighbouring_columns_are_one_request() {
+    let column = |factor: i64| longs((0..600_000).map(|row| row * factor % 1_000_003));
+    let columns = [
+        ("a", 1),
+        ("b", 7919),
+        ("c", 104_729),
+        ("d", 15_485_863),
+        ("e", 31),
+    ];
+    let folder = TempDir::new().unwrap();
+    let writer = datafusion_lance::InsertBuilder::new(folder.path().to_str().unwrap());
+    let rows = batch(columns.map(|(name, factor)| (name, column(factor))));
+    let dataset = writer.execute(vec![rows]).await.unwrap();
+    let stored = Stored { dataset, folder };
+    let (ctx, store) = through_store(&stored).await;
+    let ctx = with_one_partition(ctx).await;
+    // The first run also reads where the pages' chunks lie.
+    let mut requests = Vec::new();
+    for sql in [
+        "SELECT sum(b + c) FROM t",
+        "SELECT count(*) FROM t",
+        "SELECT sum(b + c) FROM t",
+    ] {
+        run(&ctx, sql).await;
+        requests.push(store.io_stats_incremental());
+    }
+    assert_eq!(requests[2].read_iops - requests[1].read_iops, 1);
+    assert!(requests[2].read_bytes < 2 * 600_000 * 21 / 8);
+}
+
 #[tokio::test]
 async fn a_wide_table_costs_only_the_columns_named() {
     let columns = (0..2000).map(|column| (format!("c{column}"), longs([column, column + 1])));

@@ -1,5 +1,6 @@
 //! The `lance-sql` program, run as a user would. What needs a terminal is in `tests/python`.
 
+mod large_files;
 mod loading;
 mod output;
 mod scripts;

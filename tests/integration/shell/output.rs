@@ -109,3 +109,55 @@ fn formulas_are_escaped_on_request() {
     assert_eq!(outcome.stdout, "'@a,b,c,d\n'=1+1,-5,' -x,x\n");
     assert_eq!(folder.print("csv", sql), "@a,b,c,d\n=1+1,-5, -x,x\n");
 }
+
+#[test]
+fn expanded_tables_have_one_column_a_line() {
+    let script = format!("\\x\n{ROWS} LIMIT 1;\n\\x off\nSELECT 1 AS n");
+    let expected = "\
+-[ row 1 ]-
+n | 1
+s | a,\"b\"
+l | [1.5]
++---+
+| n |
++---+
+| 1 |
++---+
+";
+    assert_eq!(Folder::new().print("table", &script), expected);
+}
+
+#[test]
+fn the_arrow_format_is_a_stream_that_loads_again() {
+    let folder = Folder::new();
+    folder.print("csv", &format!("CREATE TABLE t AS {ROWS}"));
+    let mut command = folder.command(&["--format", "arrow", "-c", "SELECT * FROM t"]);
+    let bytes = command.output().unwrap().stdout;
+    let reader = arrow::ipc::reader::StreamReader::try_new(&bytes[..], None).unwrap();
+    assert_eq!(reader.schema().field(1).data_type().to_string(), "Utf8");
+    folder.write("t.arrow", &bytes);
+    assert_eq!(
+        folder.print("json", "SELECT * FROM 't.arrow'"),
+        folder.print("json", ROWS)
+    );
+}
+
+#[test]
+fn a_name_in_another_case_gets_a_hint() {
+    let folder = Folder::new();
+    folder.print("csv", r#"CREATE TABLE "Sales" ("Price" INT)"#);
+    for (sql, name) in [
+        ("SELECT * FROM Sales", "Sales"),
+        ("INSERT INTO public.sales VALUES (1)", "Sales"),
+        ("OPTIMIZE Sales", "Sales"),
+        ("DROP TABLE Sales", "Sales"),
+        (r#"SELECT Price FROM "Sales""#, "Price"),
+        (r#"DELETE FROM "Sales" s WHERE s.price = 1"#, "Price"),
+        (r#"UPDATE "Sales" SET Price = 1"#, "Price"),
+    ] {
+        folder.assert_fails(
+            sql,
+            &[&format!(r#"Did you mean "{name}"?"#), "double quotes"],
+        );
+    }
+}

@@ -24,6 +24,36 @@ fn tables_outlive_the_program_and_views_do_not() {
 }
 
 #[test]
+fn the_shell_says_what_ends_with_the_session() {
+    let folder = Folder::new();
+    for (sql, note) in [
+        (
+            "CREATE OR REPLACE VIEW v AS SELECT 1",
+            Some("PERSISTENT VIEW"),
+        ),
+        (
+            "/* new */ create temp table t (a INT)",
+            Some("the table lasts"),
+        ),
+        ("CREATE PERSISTENT VIEW v AS SELECT 1 AS a", None),
+    ] {
+        let outcome = folder.run(&["-c", sql]);
+        assert_eq!(outcome.code, Some(0), "{outcome:?}");
+        let found = outcome.stderr.lines().find(|line| line.starts_with("Note"));
+        assert_eq!(found.is_some(), note.is_some(), "{outcome:?}");
+        assert!(
+            outcome.stderr.contains(note.unwrap_or_default()),
+            "{outcome:?}"
+        );
+    }
+    assert_eq!(folder.print("csv", "SELECT * FROM v"), "a\n1\n");
+
+    let outcome = folder.run(&["--echo", "-c", "ATTACH 'x' AS x (TOKEN 'hunter2')"]);
+    assert_eq!(outcome.code, Some(1), "{outcome:?}");
+    assert!(!outcome.stderr.contains("hunter2"), "{outcome:?}");
+}
+
+#[test]
 fn semicolons_inside_quotes_and_comments_split_nothing() {
     let script = "-- it's; a comment\nSELECT 'a;''b' AS \"x;\" /* ; /* ' */ ; */;;\n\
                   SELECT $q$;'$q$ AS y; SELECT E'\\';' AS z -- ;\n;\n\\format ndjson\nSELECT 1 AS n";

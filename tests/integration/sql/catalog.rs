@@ -184,9 +184,17 @@ async fn sql_options_forbid_our_statements_too() {
         "CREATE INDEX i ON t (n)",
         "DROP INDEX i",
         "DROP INDEX i ON t",
+        "CREATE SCHEMA s",
+        "DROP SCHEMA s",
+        "ALTER TABLE t RENAME TO u",
+        "CREATE PERSISTENT VIEW v AS SELECT 1",
+        "DROP VIEW v",
+        "CREATE TEMP TABLE u (n INT)",
     ];
     let dml = [
         "INSERT INTO t VALUES (2)",
+        "INSERT INTO t BY NAME SELECT 2 AS n",
+        "INSERT INTO t REPLACE WHERE n = 2 VALUES (2)",
         "DELETE FROM t",
         "UPDATE t SET n = 2",
         "TRUNCATE t",
@@ -196,6 +204,10 @@ async fn sql_options_forbid_our_statements_too() {
         "CREATE TABLE u AS SELECT 1",
         "CREATE OR REPLACE TABLE t (n INT)",
         "ALTER TABLE t ALTER n TYPE INT USING 0",
+        "INSERT WITH SCHEMA EVOLUTION INTO t (c) VALUES (2)",
+        "EXPLAIN ANALYZE INSERT WITH SCHEMA EVOLUTION INTO t (c) VALUES (2)",
+        "WITH s AS (SELECT 1) MERGE WITH SCHEMA EVOLUTION INTO t USING s ON true \
+         WHEN MATCHED THEN UPDATE SET c = 2",
         "RESTORE t TO VERSION AS OF 1",
         "ANALYZE t",
         "OPTIMIZE t",
@@ -230,6 +242,8 @@ async fn sql_options_forbid_our_statements_too() {
     );
     for sql in [
         "SHOW INDEXES ON t",
+        "SHOW SCHEMAS",
+        "SHOW TABLES FROM public",
         "SELECT * FROM t VERSION AS OF 1, lance_tags('t')",
     ] {
         db.context

@@ -7,9 +7,13 @@ mod checksums;
 mod corrections;
 mod limits;
 mod maintenance;
+mod nearest;
+mod rest;
 mod sample;
+mod schemas;
 mod search;
 mod secrets;
+mod types;
 
 use std::collections::HashMap;
 

@@ -237,6 +237,8 @@ async fn check_history(seed: u64, clauses: &str, indexed: bool) {
     let provider = LanceTableProvider::open(&table.uri).await.unwrap();
     let lacking_statistics = provider.analyze().await.unwrap();
     assert_eq!(lacking_statistics, 0, "{log:#?}");
+    let versions = Vec::from_iter(past.keys().copied());
+    super::history::check_changes(&table, &versions, &mut random, &log).await;
     for (version, model) in past {
         let dataset = table
             .dataset()

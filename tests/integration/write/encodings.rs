@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, Float64Array, Int32Array, Int64Array, ListArray, RecordBatch, StringArray,
-    StructArray, UInt64Array,
+    ArrayRef, Decimal128Array, Float64Array, Int32Array, Int64Array, ListArray, RecordBatch,
+    StringArray, StructArray, UInt64Array,
 };
 use arrow::compute::{cast, concat_batches, nullif, take_record_batch};
 use arrow::datatypes::DataType::{self, *};
@@ -142,7 +142,11 @@ async fn a_column_mixes_our_pages_with_those_of_lance() {
         0 => Some("constant".to_owned()),
         1 => Some((row % 9).to_string()),
         2 => None,
-        _ => Some("wide".repeat(if row == 33_333 { 100 } else { row as usize % 3 })),
+        _ => Some("wide".repeat(match row {
+            33_333 => 100,
+            36_666 => 300_000,
+            _ => row as usize % 3,
+        })),
     });
     let lists = rows
         .clone()
@@ -203,4 +207,90 @@ async fn a_long_column_of_few_values_takes_few_bits_for_each() {
     let (_table, dataset) = round_trip(&batch([("flag", Arc::new(flags) as _)]), 8 << 20).await;
     let size = dataset.fragments()[0].files[0].file_size_bytes.get();
     assert!(size.unwrap().get() < ROWS as u64 * 3 / 8, "{size:?}");
+}
+
+fn file_size(dataset: &Dataset) -> usize {
+    let size = dataset.fragments()[0].files[0].file_size_bytes.get();
+    size.unwrap().get() as usize
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn amounts_that_all_differ_take_six_or_seven_bytes_each() {
+    const ROWS: usize = 50_000;
+    let mut random = StdRng::seed_from_u64(3);
+    for (least, tenths_of_bytes) in [(0, 63), (-9_999_999, 73)] {
+        let amount = |_| {
+            random
+                .random_bool(0.96)
+                .then(|| random.random_range(least..=9_999_999))
+        };
+        let amounts: Decimal128Array = (0..ROWS).map(amount).collect();
+        let amounts = Arc::new(amounts.with_precision_and_scale(7, 2).unwrap());
+        let (_table, dataset) = round_trip(&batch([("amount", amounts as _)]), 8 << 20).await;
+        let size = file_size(&dataset);
+        assert!(size < ROWS * tenths_of_bytes / 10, "{size}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn long_text_is_compressed_whether_or_not_it_repeats_itself() {
+    let mut random = StdRng::seed_from_u64(5);
+    let letters = |random: &mut StdRng, count| -> String {
+        (0..count)
+            .map(|_| ['e', 't', ' ', 'a', 'ö', 'n'][random.random_range(0..6)])
+            .collect()
+    };
+    // Symbols cannot shorten a paragraph that comes again and again by as much as LZ4 does.
+    for (repeated, most_percent) in [(0, 55), (900, 20)] {
+        let paragraph = letters(&mut random, repeated);
+        let value = |row| {
+            let count = if row == 700 {
+                40_000
+            } else {
+                random.random_range(0..1000 - repeated)
+            };
+            (row % 9 > 0).then(|| letters(&mut random, count) + &paragraph)
+        };
+        let text = StringArray::from_iter(Vec::from_iter((0..1500).map(value)));
+        let (plain, large) = (text.values().len(), cast(&text, &LargeUtf8).unwrap());
+        let rows = batch([("text", Arc::new(text) as _), ("large", large)]);
+        let (_table, dataset) = round_trip(&rows, 8 << 20).await;
+        let size = file_size(&dataset);
+        assert!(
+            size < 2 * plain * most_percent / 100,
+            "{size} of 2 x {plain}"
+        );
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn lance_can_copy_a_column_of_small_and_large_pages() {
+    use lance::dataset::optimize::{CompactionMode, CompactionOptions, compact_files};
+    const PAGE_ROWS: usize = 1 << 18;
+    let mut random = StdRng::seed_from_u64(6);
+    let value = |row| {
+        if row < PAGE_ROWS {
+            (row % 3) as f64
+        } else {
+            random.random()
+        }
+    };
+    let values = Float64Array::from_iter_values((0..2 * PAGE_ROWS).map(value));
+    let (table, rows) = (Scratch::new(), batch([("x", Arc::new(values) as _)]));
+    let twice = InsertBuilder::new(&table.uri)
+        .with_option("max_rows_per_file", rows.num_rows().to_string());
+    let mut dataset = twice.execute(vec![rows.clone(); 2]).await.unwrap();
+    let options = CompactionOptions {
+        compaction_mode: Some(CompactionMode::ForceBinaryCopy),
+        ..CompactionOptions::default()
+    };
+    compact_files(&mut dataset, options, None).await.unwrap();
+    assert_eq!(dataset.fragments().len(), 1);
+    let found = table.rows().await;
+    assert!(
+        found.column(0)
+            == concat_batches(rows.schema_ref(), [&rows, &rows])
+                .unwrap()
+                .column(0)
+    );
 }

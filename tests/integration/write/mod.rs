@@ -1,13 +1,16 @@
 //! Writing: from SQL and from Rust, alone and against other writers, on stores that fail.
 
+mod backfill;
 mod changes;
 mod commits;
 mod encodings;
 mod faults;
 mod faulty_store;
+mod history;
 mod insert;
 mod interleavings;
 mod isolation;
+mod loads;
 mod memory;
 mod params;
 mod partitions;

@@ -4,7 +4,11 @@
 //! read the result. Each test takes a seeded sample of the requests. `INTERLEAVINGS=all` takes all
 //! of them, `INTERLEAVINGS=7` another sample, and `FIRST=Optimize` pauses only that kind.
 
+mod branches;
 mod model;
+mod names;
+mod partitioned;
+mod primary_key;
 
 use std::collections::BTreeMap;
 
@@ -217,17 +221,23 @@ fn must_both_succeed(first: Kind, second: Kind) -> bool {
         matches!(
             kind,
             Insert
+                | InsertByName
+                | ReplaceWhere
                 | Copy
                 | Replace
                 | UpdateByKey
                 | UpdateByValue
+                | Backfill
+                | BackfillKey
                 | Delete
                 | Merge
                 | Truncate
                 | Optimize
+                | Cluster
         )
     };
-    changes_rows(first) && changes_rows(second)
+    let appends = |kind| matches!(kind, Insert | InsertByName | EvolvingInsert);
+    changes_rows(first) && changes_rows(second) || appends(first) && appends(second)
 }
 
 /// The table as Lance reads it.
@@ -246,8 +256,13 @@ async fn stored(store: &Faulty) -> Result<Option<Table>, Box<dyn std::error::Err
     let (rows, indexes) = (rows(&dataset, None).await?, dataset.load_indices().await?);
     for index in indexes.iter() {
         let column = &dataset.schema().field_by_id(index.fields[0]).unwrap().name;
-        if self::rows(&dataset, Some(&format!("{column} > -1000"))).await? != rows {
-            return Err(format!("the index {} is wrong", index.name).into());
+        // The second finds an entry that points to another row.
+        for least in [-1000, 5] {
+            let mut expected = rows.clone();
+            expected.retain(|row| row[column] > least);
+            if self::rows(&dataset, Some(&format!("{column} > {least}"))).await? != expected {
+                return Err(format!("the index {} is wrong", index.name).into());
+            }
         }
     }
     let tags = dataset.tags().list().await?;
@@ -264,6 +279,19 @@ async fn stored(store: &Faulty) -> Result<Option<Table>, Box<dyn std::error::Err
             .collect(),
         indexes: indexes.iter().map(|index| index.name.clone()).collect(),
         tags: tags.into_keys().collect(),
+        properties: (dataset
+            .config()
+            .keys()
+            .filter(|key| key.starts_with("note"))
+            .cloned())
+        .collect(),
+        comment: dataset
+            .schema()
+            .field("id")
+            .unwrap()
+            .metadata
+            .get("comment")
+            .cloned(),
     }))
 }
 

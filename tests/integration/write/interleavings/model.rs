@@ -11,6 +11,10 @@ pub(super) struct Table {
     pub(super) columns: BTreeSet<String>,
     pub(super) indexes: BTreeSet<String>,
     pub(super) tags: BTreeSet<String>,
+    /// The keys that start with `note`.
+    pub(super) properties: BTreeSet<String>,
+    /// That of the column `id`.
+    pub(super) comment: Option<String>,
 }
 
 /// The statements that follow [`create`] to make the table that each case starts with.
@@ -25,7 +29,8 @@ pub(super) const HISTORY: [&str; 5] = [
 pub(super) fn create(stable_row_ids: bool) -> String {
     format!(
         "CREATE TABLE t (id BIGINT PRIMARY KEY, v BIGINT) \
-         WITH (enable_stable_row_ids = {stable_row_ids}) AS VALUES (1, 10), (2, 20)"
+         WITH (enable_stable_row_ids = {stable_row_ids}) TBLPROPERTIES (note = 0) \
+         AS VALUES (1, 10), (2, 20)"
     )
 }
 
@@ -46,6 +51,7 @@ impl Table {
         Self {
             indexes: ["by_id".to_owned()].into(),
             tags: ["first".to_owned()].into(),
+            properties: ["note".to_owned()].into(),
             ..Self::with_rows((1..=last).map(|id| row(id, id * 10)))
         }
     }
@@ -60,12 +66,20 @@ impl Table {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Kind {
     Insert,
+    InsertByName,
+    ReplaceWhere,
+    EvolvingInsert,
+    EvolvingMerge,
     Copy,
     InsertSelect,
     Overwrite,
     Replace,
     UpdateByKey,
     UpdateByValue,
+    /// Rewrites a column of three fragments, and moves a row of the fourth.
+    Backfill,
+    /// Rewrites the indexed key of one fragment.
+    BackfillKey,
     Delete,
     Merge,
     Truncate,
@@ -73,11 +87,15 @@ pub(super) enum Kind {
     FillColumn,
     Restore,
     Optimize,
+    Cluster,
     CreateIndex,
     OptimizeIndexes,
     DropIndex,
     CreateTag,
     DropTag,
+    SetProperty,
+    UnsetProperty,
+    Comment,
     Vacuum,
     DropTable,
     CreateOrReplace,
@@ -87,14 +105,20 @@ pub(super) enum Kind {
 use Kind::*;
 
 /// All but `Create`, which needs the table to be gone.
-pub(super) const KINDS: [Kind; 22] = [
+pub(super) const KINDS: [Kind; 32] = [
     Insert,
+    InsertByName,
+    ReplaceWhere,
+    EvolvingInsert,
+    EvolvingMerge,
     Copy,
     InsertSelect,
     Overwrite,
     Replace,
     UpdateByKey,
     UpdateByValue,
+    Backfill,
+    BackfillKey,
     Delete,
     Merge,
     Truncate,
@@ -102,11 +126,15 @@ pub(super) const KINDS: [Kind; 22] = [
     FillColumn,
     Restore,
     Optimize,
+    Cluster,
     CreateIndex,
     OptimizeIndexes,
     DropIndex,
     CreateTag,
     DropTag,
+    SetProperty,
+    UnsetProperty,
+    Comment,
     Vacuum,
     DropTable,
     CreateOrReplace,
@@ -122,6 +150,20 @@ impl Statement {
         let table = "t (id BIGINT PRIMARY KEY, v BIGINT)";
         match kind {
             Insert => format!("INSERT INTO t (id, v) VALUES (100 + {n}, {n})"),
+            InsertByName => format!("INSERT INTO t BY NAME SELECT {n} AS v, 160 + {n} AS id"),
+            ReplaceWhere => format!(
+                "INSERT INTO t (id, v) REPLACE WHERE id BETWEEN 3 AND 5 OR id > 100 \
+                 VALUES (5, {n}), (170 + {n}, {n})"
+            ),
+            EvolvingInsert => format!(
+                "INSERT WITH SCHEMA EVOLUTION INTO t (id, v, e) VALUES (180 + {n}, {n}, {n})"
+            ),
+            EvolvingMerge => format!(
+                "MERGE WITH SCHEMA EVOLUTION INTO t \
+                 USING (VALUES (1, {n}), (2, {n}), (7, {n}), (60, {n})) AS s (id, m{n}) \
+                 ON t.id = s.id WHEN MATCHED THEN UPDATE SET * \
+                 WHEN NOT MATCHED THEN INSERT (id, v, m{n}) VALUES (s.id, {n}, s.m{n})"
+            ),
             Copy => format!(
                 "COPY (SELECT 110 + {n} AS id, {n} AS v) TO 'faulty://store/db/t.lance' \
                  STORED AS LANCE OPTIONS (mode 'append')"
@@ -133,6 +175,10 @@ impl Statement {
             Replace => format!("REPLACE INTO t (id, v) VALUES (2, {n}), (50, {n})"),
             UpdateByKey => format!("UPDATE t SET v = v * 2 + {n} WHERE id IN (1, 5)"),
             UpdateByValue => format!("UPDATE t SET v = v + 25 * {n} WHERE v < 25"),
+            Backfill => format!("UPDATE t SET v = v * 3 + {n} WHERE id <> 7"),
+            BackfillKey => format!(
+                "UPDATE t SET id = id + 200 * {n} FROM (VALUES (1), (2)) AS s (k) WHERE id = k"
+            ),
             Delete => format!("DELETE FROM t WHERE id = 4 + {n}"),
             Merge => format!(
                 "MERGE INTO t USING (VALUES (3), (50)) AS s (id) ON t.id = s.id \
@@ -144,11 +190,15 @@ impl Statement {
             FillColumn => format!("ALTER TABLE t ADD COLUMN c{n} BIGINT DEFAULT v"),
             Restore => "RESTORE TABLE t TO VERSION AS OF 4".to_owned(),
             Optimize => "OPTIMIZE t".to_owned(),
+            Cluster => "OPTIMIZE t WHERE id > 2 ORDER BY (v DESC)".to_owned(),
             CreateIndex => format!("CREATE INDEX by_v{n} ON t (v)"),
             OptimizeIndexes => "OPTIMIZE INDEXES ON t".to_owned(),
             DropIndex => "DROP INDEX IF EXISTS by_id ON t".to_owned(),
             CreateTag => format!("ALTER TABLE t CREATE TAG tag{n} AS OF VERSION 2"),
             DropTag => "ALTER TABLE t DROP TAG IF EXISTS first".to_owned(),
+            SetProperty => format!("ALTER TABLE t SET TBLPROPERTIES (note{n} = {n})"),
+            UnsetProperty => "ALTER TABLE t UNSET TBLPROPERTIES IF EXISTS (note)".to_owned(),
+            Comment => format!("COMMENT ON COLUMN t.id IS '{n}'"),
             Vacuum => "VACUUM t WITH (retain_n_versions = 1)".to_owned(),
             DropTable => "DROP TABLE IF EXISTS t".to_owned(),
             CreateOrReplace => {
@@ -172,6 +222,28 @@ impl Statement {
         let t = &mut table;
         match kind {
             Insert => t.rows.push(row(100 + n, n)),
+            InsertByName => t.rows.push(row(160 + n, n)),
+            ReplaceWhere => {
+                t.rows.retain(|row| !matches!(row["id"], 3..=5 | 101..));
+                t.rows.extend([row(5, n), row(170 + n, n)]);
+            }
+            EvolvingInsert => {
+                let mut new = row(180 + n, n);
+                new.insert("e".to_owned(), n);
+                t.columns.insert("e".to_owned());
+                t.rows.push(new);
+            }
+            EvolvingMerge => {
+                t.columns.insert(format!("m{n}"));
+                for id in [1, 2, 7, 60] {
+                    if t.rows.iter().all(|row| row["id"] != id) {
+                        t.rows.push(row(id, n));
+                    }
+                    for row in t.rows.iter_mut().filter(|row| row["id"] == id) {
+                        row.insert(format!("m{n}"), n);
+                    }
+                }
+            }
             Copy => t.rows.push(row(110 + n, n)),
             InsertSelect => t.rows.push(row(120 + n, 1000 + t.rows.len() as i64)),
             Overwrite => (t.rows, t.indexes) = (vec![row(130 + n, n)], BTreeSet::new()),
@@ -181,6 +253,12 @@ impl Statement {
             }
             UpdateByKey => t.update(|row| [1, 5].contains(&row["id"]), |v| v * 2 + n),
             UpdateByValue => t.update(|row| row["v"] < 25, |v| v + 25 * n),
+            Backfill => t.update(|row| row["id"] != 7, |v| v * 3 + n),
+            BackfillKey => {
+                for row in t.rows.iter_mut().filter(|row| row["id"] <= 2) {
+                    row.insert("id".to_owned(), row["id"] + 200 * n);
+                }
+            }
             Delete => t.rows.retain(|row| row["id"] != 4 + n),
             Merge => {
                 for id in [3, 50] {
@@ -201,7 +279,10 @@ impl Statement {
                 let tags = std::mem::take(&mut t.tags);
                 let content = match kind {
                     Restore => fourth.cloned().ok_or(())?,
-                    _ => Table::with_rows([row(140 + n, n)]),
+                    _ => Table {
+                        properties: t.properties.clone(),
+                        ..Table::with_rows([row(140 + n, n)])
+                    },
                 };
                 *t = Table { tags, ..content };
             }
@@ -209,7 +290,10 @@ impl Statement {
             DropIndex => _ = t.indexes.remove("by_id"),
             CreateTag => _ = t.tags.insert(format!("tag{n}")),
             DropTag => _ = t.tags.remove("first"),
-            Optimize | OptimizeIndexes | Vacuum | DropTable | Create => {}
+            SetProperty => _ = t.properties.insert(format!("note{n}")),
+            UnsetProperty => _ = t.properties.remove("note"),
+            Comment => t.comment = Some(n.to_string()),
+            Optimize | Cluster | OptimizeIndexes | Vacuum | DropTable | Create => {}
         }
         table.rows.sort();
         Ok(Some(table))

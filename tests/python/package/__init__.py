@@ -1,0 +1,1 @@
+"""Makes `conftest` here a different module from the one above."""
