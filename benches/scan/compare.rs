@@ -1,15 +1,14 @@
 //! Times queries on several engines in turn, and prints how ours compares.
 
-use crate::Args;
-use crate::worker::{Engine, Reading, Setup, Worker};
+use std::collections::BTreeMap;
 
-/// A peer's figure is that of the better of its settings, query by query.
-const PEERS: [(&str, &[Engine]); 4] = [
-    ("Parquet", &[Engine::Parquet, Engine::ParquetPushdown]),
-    ("Lance", &[Engine::Lance, Engine::LanceAllThreads]),
-    ("memory", &[Engine::Memory]),
-    ("ours, plain", &[Engine::OursPlain]),
-];
+use crate::Args;
+use crate::protocol::Reading;
+use crate::worker::{Engine, Setup, Worker};
+
+/// Each query's name, with the median milliseconds of each engine by its title. An engine with two
+/// settings gets the better one, query by query.
+pub(crate) type Times = Vec<(String, BTreeMap<&'static str, f64>)>;
 
 pub(crate) struct Query {
     pub name: String,
@@ -36,79 +35,52 @@ pub(crate) fn median(mut values: Vec<f64>) -> f64 {
 /// The first of `setups` is ours. `after_run` is told of each timed run.
 pub(crate) fn compare(
     args: &Args,
-    mut setups: Vec<Setup>,
+    setups: Vec<Setup>,
     queries: &[Query],
     mut after_run: impl FnMut(Option<Engine>),
-) {
-    setups.retain(|setup| !args.without.contains(&setup.engine));
-    let mut workers: Vec<_> = setups
+) -> Times {
+    let workers = setups
         .iter()
-        .map(|setup| (setup.engine, Worker::start(setup)))
-        .collect();
-    let peers = PEERS
-        .iter()
-        .filter(|(_, engines)| workers.iter().any(|(engine, _)| engines.contains(engine)));
-    let peers: Vec<_> = peers.collect();
-    let titles: Vec<_> = peers
-        .iter()
-        .map(|(title, _)| format!(" {title}, ms | speed-up |"))
-        .collect();
-    println!(
-        "| Query | ours, ms |{}\n|---|---:|{}",
-        titles.concat(),
-        "---:|---:|".repeat(peers.len())
-    );
+        .map(|setup| (setup.engine, Worker::start(setup)));
+    let mut workers: Vec<_> = workers.collect();
+    let mut peers = Vec::from_iter(setups[1..].iter().map(|setup| setup.engine.title()));
+    peers.dedup();
+    let titles = peers.iter().map(|title| format!(" {title}, ms | speed |"));
+    println!("| Query | Ours, ms |{}", String::from_iter(titles));
+    println!("|---|---:|{}", "---:|---:|".repeat(peers.len()));
 
-    let mut speed_ups = vec![Vec::new(); peers.len()];
-    for query in queries
-        .iter()
-        .filter(|query| args.queries.is_empty() || args.queries.contains(&query.name))
-    {
-        let answers = workers.iter_mut().map(|(engine, worker)| {
-            let reply = worker.ask(
-                query.check.as_ref().unwrap_or(&query.sql),
-                Reading::Digested,
-            );
-            (*engine, (reply.rows, reply.digest))
-        });
-        let answers: Vec<_> = answers.collect();
-        assert!(
-            answers.iter().all(|answer| answer.1 == answers[0].1),
-            "{}: {answers:?}",
-            query.name
-        );
+    let (mut all, mut speeds) = (Times::new(), vec![Vec::new(); peers.len()]);
+    let is_chosen = |query: &&Query| args.queries.is_empty() || args.queries.contains(&query.name);
+    for query in queries.iter().filter(is_chosen) {
+        check_answers(&mut workers, query);
         after_run(None);
 
-        let mut times = vec![Vec::new(); workers.len()];
+        let mut runs = vec![Vec::new(); workers.len()];
         for _ in 0..args.runs {
-            for ((engine, worker), times) in workers.iter_mut().zip(&mut times) {
-                times.push(worker.ask(&query.sql, Reading::Merged).millis);
+            for ((engine, worker), runs) in workers.iter_mut().zip(&mut runs) {
+                runs.push(worker.ask(&query.sql, Reading::Merged).millis);
                 after_run(Some(*engine));
             }
         }
-        let medians: Vec<_> = workers
-            .iter()
-            .map(|(engine, _)| *engine)
-            .zip(times.into_iter().map(median))
-            .collect();
-        let ours = medians[0].1;
+        let mut times = BTreeMap::new();
+        for ((engine, _), runs) in workers.iter().zip(runs) {
+            let best = times.entry(engine.title()).or_insert(f64::INFINITY);
+            *best = median(runs).min(*best);
+        }
+        let ours = times[Engine::Ours.title()];
         print!("| {} | {ours:.1} |", query.name);
-        for ((_, engines), speed_ups) in peers.iter().zip(&mut speed_ups) {
-            let times = medians
-                .iter()
-                .filter(|(engine, _)| engines.contains(engine));
-            let best = times.map(|(_, time)| *time).fold(f64::INFINITY, f64::min);
-            print!(" {best:.1} | {:.2} |", best / ours);
-            speed_ups.push(best / ours);
+        for (peer, speeds) in peers.iter().zip(&mut speeds) {
+            print!(" {:.1} | {:.2} |", times[peer], times[peer] / ours);
+            speeds.push(times[peer] / ours);
         }
         println!();
+        all.push((query.name.clone(), times));
     }
     let summary = |title: &str, of: fn(&[f64]) -> f64| {
-        let cells: Vec<_> = speed_ups
+        let cells = speeds
             .iter()
-            .map(|speed_ups| format!(" | {:.2} |", of(speed_ups)))
-            .collect();
-        println!("| {title} | |{}", cells.concat());
+            .map(|speeds| format!(" | {:.2} |", of(speeds)));
+        println!("| {title} | |{}", String::from_iter(cells));
     };
     summary("geometric mean", |all| {
         (all.iter().map(|one| one.ln()).sum::<f64>() / all.len() as f64).exp()
@@ -116,4 +88,21 @@ pub(crate) fn compare(
     summary("lowest", |all| {
         all.iter().copied().fold(f64::INFINITY, f64::min)
     });
+    all
+}
+
+fn check_answers(workers: &mut [(Engine, Worker)], query: &Query) {
+    let sql = query.check.as_ref().unwrap_or(&query.sql);
+    let replies = workers
+        .iter_mut()
+        .map(|(engine, worker)| (*engine, worker.ask(sql, Reading::Digested)));
+    let replies: Vec<_> = replies.collect();
+    let ours = &replies[0].1;
+    for (engine, reply) in &replies {
+        assert!(
+            reply.rows == ours.rows && (reply.digest.is_none() || reply.digest == ours.digest),
+            "{}: {engine:?} gives {reply:?}, and ours {ours:?}",
+            query.name
+        );
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::sync::Arc;
 
 use arrow::array::*;
@@ -16,6 +17,7 @@ use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 
 use crate::tpch_data::Batches;
+use crate::worker::{python, vortex};
 
 const BATCH_ROWS: i64 = 8000;
 pub(crate) const LOG_ROWS: i64 = 10_000_000;
@@ -29,6 +31,8 @@ pub(crate) enum Writer {
     Ours,
     Lance,
     Pylance,
+    Duckdb,
+    Vortex,
 }
 
 pub(crate) fn folder(name: &str) -> PathBuf {
@@ -46,10 +50,7 @@ pub(crate) async fn stored(
     writer: Writer,
     generate: impl FnOnce() -> Batches,
 ) -> String {
-    let (parquet, scratch) = (
-        folder.join(format!("{table}.parquet")),
-        folder.join("unfinished"),
-    );
+    let parquet = folder.join(format!("{table}.parquet"));
     if !parquet.exists() {
         let mut batches = generate().peekable();
         let settings = WriterProperties::builder()
@@ -68,44 +69,37 @@ pub(crate) async fn stored(
     }
     let path = match writer {
         Writer::Parquet => parquet.clone(),
+        Writer::Duckdb => parquet.with_extension("duckdb"),
+        Writer::Vortex => parquet.with_extension("vortex"),
         _ => folder.join(format!("{table}-{writer:?}.lance")),
     };
     if !path.exists() {
-        let _ = std::fs::remove_dir_all(&scratch);
+        let scratch = tempfile::tempdir_in(folder).unwrap();
+        let scratch = scratch.path().join(path.file_name().unwrap());
         let source =
             ParquetRecordBatchReaderBuilder::try_new(File::open(&parquet).unwrap()).unwrap();
         let (source, uri) = (
             source.with_batch_size(8192).build().unwrap(),
             scratch.to_str().unwrap(),
         );
+        let convert = |program: &mut Command| {
+            assert!(program.arg(&parquet).arg(uri).status().unwrap().success());
+        };
         match writer {
             Writer::Ours => drop(write_dataset(source, uri, None).await.unwrap()),
             Writer::Lance | Writer::Parquet => {
                 drop(Dataset::write(source, uri, None).await.unwrap())
             }
-            Writer::Pylance => {
-                let script = Path::new(env!("CARGO_MANIFEST_DIR"))
-                    .join("benches/scan/write_with_pylance.py");
-                let mut python = std::process::Command::new(
-                    std::env::var("PYTHON").unwrap_or_else(|_| "python3".into()),
-                );
-                assert!(
-                    python
-                        .arg(script)
-                        .arg(&parquet)
-                        .arg(uri)
-                        .status()
-                        .unwrap()
-                        .success()
-                );
-            }
+            Writer::Pylance => convert(&mut python("write_with_pylance.py")),
+            Writer::Duckdb => convert(python("duckdb_worker.py").arg("--convert")),
+            Writer::Vortex => convert(vortex().arg("--convert")),
         }
         std::fs::rename(&scratch, &path).unwrap();
     }
     path.to_str().unwrap().to_owned()
 }
 
-fn generated(
+pub(crate) fn generated(
     rows: i64,
     mut batch: impl FnMut(&mut StdRng, std::ops::Range<i64>) -> RecordBatch + Send + 'static,
 ) -> Batches {
@@ -114,6 +108,11 @@ fn generated(
         (0..rows / BATCH_ROWS)
             .map(move |at| batch(&mut random, at * BATCH_ROWS..(at + 1) * BATCH_ROWS)),
     )
+}
+
+/// A number below `count`. The low ones are far more common.
+pub(crate) fn skewed(random: &mut StdRng, count: u32) -> u32 {
+    (f64::from(count).powf(random.random()) as u32 - 1).min(count - 1)
 }
 
 /// Ten events a second from 2024-01-01, arriving a little out of order.
@@ -231,4 +230,12 @@ pub(crate) fn embeddings() -> Batches {
         ];
         RecordBatch::try_from_iter(columns).unwrap()
     })
+}
+
+/// The bytes of the file or folder at `path`.
+pub(crate) fn size_on_disk(path: &Path) -> u64 {
+    match std::fs::read_dir(path) {
+        Ok(entries) => entries.map(|it| size_on_disk(&it.unwrap().path())).sum(),
+        Err(_) => std::fs::metadata(path).unwrap().len(),
+    }
 }

@@ -7,8 +7,9 @@ use datafusion::prelude::SessionContext;
 use datafusion_lance::{Dataset, InsertBuilder, LanceTableProvider, WriteMode, WriteParams};
 
 use crate::compare::median;
+use crate::protocol::Reading;
 use crate::suites::cores;
-use crate::worker::{Engine, Reading, Setup, Worker};
+use crate::worker::{Engine, Setup, Worker};
 use crate::{Args, data};
 
 const QUERY: &str = "SELECT c1 FROM t WHERE c0 = 5005";

@@ -19,6 +19,7 @@ use object_store::{
     CopyOptions, GetOptions, GetRange, GetResult, GetResultPayload, ListResult, MultipartUpload,
     ObjectMeta, ObjectStore, PutMultipartOptions, PutOptions, PutPayload, PutResult, Result,
 };
+use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
@@ -36,7 +37,7 @@ struct Traffic {
     bytes: AtomicU64,
 }
 
-pub(crate) async fn compare_on_s3(args: &Args, mut setups: Vec<Setup>, queries: &[Query]) {
+pub(crate) async fn compare_on_s3(args: &Args, mut setups: Vec<Setup>, queries: &[Query]) -> Value {
     let server = S3Server::start().await;
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let endpoint = format!("http://{}", listener.local_addr().unwrap());
@@ -64,7 +65,7 @@ pub(crate) async fn compare_on_s3(args: &Args, mut setups: Vec<Setup>, queries: 
         setup.s3_endpoint = Some(endpoint.clone());
     }
     let mut totals = std::collections::BTreeMap::<_, (u64, u64)>::new();
-    compare(args, setups, queries, |engine| {
+    let times = compare(args, setups, queries, |engine| {
         let (requests, bytes) = (
             traffic.requests.swap(0, Relaxed),
             traffic.bytes.swap(0, Relaxed),
@@ -75,13 +76,11 @@ pub(crate) async fn compare_on_s3(args: &Args, mut setups: Vec<Setup>, queries: 
         }
     });
     println!("\nFor one run of all queries:");
-    for (engine, (requests, bytes)) in totals {
-        println!(
-            "{engine}: {} requests, {} MB",
-            requests / args.runs as u64,
-            bytes / args.runs as u64 / 1_000_000
-        );
+    for (engine, (requests, bytes)) in &mut totals {
+        (*requests, *bytes) = (*requests / args.runs as u64, *bytes / args.runs as u64);
+        println!("{engine}: {requests} requests, {} MB", *bytes / 1_000_000);
     }
+    json!({"times": times, "traffic": totals})
 }
 
 fn client(endpoint: &str) -> AmazonS3 {

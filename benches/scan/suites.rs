@@ -1,21 +1,32 @@
 //! What each suite runs, and on which engines.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use lance::index::DatasetIndexExt;
 use lance_index::IndexType;
 use lance_index::scalar::ScalarIndexParams;
+use serde_json::{Value, json};
 
 use crate::compare::{Query, compare, median};
 use crate::data::{self, Writer};
+use crate::protocol::Reading;
 use crate::tpch_data::{self, Batches, TABLES};
 use crate::worker::Engine::{
-    self, Lance, LanceAllThreads, Memory, Ours, OursPlain, Parquet, ParquetPushdown,
+    self, Duckdb, Lance, LanceAllThreads, Memory, Ours, OursPlain, Parquet, ParquetPushdown,
+    Vortex, VortexPushdown,
 };
-use crate::worker::{Reading, Setup, Worker};
-use crate::{Args, Suite, planning, remote};
+use crate::worker::{Setup, Worker};
+use crate::{Args, Suite, documents, planning, remote, visits};
 
-const ON_FILES: [Engine; 5] = [Ours, Parquet, ParquetPushdown, Lance, LanceAllThreads];
+const ON_FILES: [Engine; 6] = [
+    Ours,
+    OursPlain,
+    Parquet,
+    ParquetPushdown,
+    Lance,
+    LanceAllThreads,
+];
 const FULL_SCAN: &str = "SELECT * FROM lineitem";
 
 pub(crate) fn cores() -> usize {
@@ -23,24 +34,29 @@ pub(crate) fn cores() -> usize {
 }
 
 pub(crate) async fn run(suite: Suite, args: &Args) {
-    let tpch = async |engines: &[Engine], tables: &[&str], ours| {
-        let engines = engines
-            .iter()
-            .filter(|engine| !args.without.contains(engine));
-        let generate = |table: &str| tpch_data::batches(table, args.scale);
-        setups(
-            &data::folder(&format!("tpch-{}", args.scale)),
-            engines,
-            tables,
-            ours,
-            generate,
-        )
-        .await
+    let chosen = |engines: &[Engine]| {
+        let adds_peers = !matches!(suite, Suite::S3 | Suite::Cores | Suite::Embeddings);
+        let added = args.with.iter().filter(|_| adds_peers);
+        let all = engines.iter().chain(added).copied();
+        Vec::from_iter(all.filter(|engine| !args.without.contains(engine)))
     };
-    let local = |setups, queries: &[Query]| compare(args, setups, queries, |_| {});
+    let tpch = async |engines: &[Engine], tables: &[&str], ours| {
+        let folder = data::folder(&format!("tpch-{}", args.scale));
+        let generate = |table: &str| tpch_data::batches(table, args.scale);
+        setups(&folder, &chosen(engines), tables, ours, generate).await
+    };
+    let one_table = async |folder: &str, name: &str, generate: &dyn Fn() -> Batches| {
+        let (folder, engines) = (data::folder(folder), chosen(&ON_FILES));
+        setups(&folder, &engines, &[name], Writer::Ours, |_| generate()).await
+    };
+    let local = |setups: Vec<Setup>, queries: &[Query]| {
+        let sizes = sizes(&setups);
+        let times = compare(args, setups, queries, |_| {});
+        save(suite, args, json!({"sizes": sizes, "times": times}));
+    };
     match suite {
         Suite::Tpch => {
-            let engines = [&ON_FILES[..], &[Memory, OursPlain]].concat();
+            let engines = [&ON_FILES[..], &[Memory]].concat();
             local(tpch(&engines, &TABLES, Writer::Ours).await, &tpch_queries());
         }
         Suite::Pylance => local(
@@ -51,25 +67,24 @@ pub(crate) async fn run(suite: Suite, args: &Args) {
             tpch(&ON_FILES, &["lineitem"], Writer::Ours).await,
             &lineitem_queries(),
         ),
-        Suite::Logs => {
-            let engines = [Ours, Parquet, ParquetPushdown].iter();
-            local(
-                setups(
-                    &data::folder("logs"),
-                    engines,
-                    &["logs"],
-                    Writer::Ours,
-                    |_| data::logs(),
-                )
-                .await,
-                &log_queries(),
-            );
+        Suite::Logs => local(one_table("logs", "logs", &data::logs).await, &log_queries()),
+        Suite::Documents => {
+            let path = args.text.as_deref().expect("this suite needs --text");
+            let text = documents::read_text(path);
+            let folder = format!("documents-{}", text.len());
+            let setups = one_table(&folder, "docs", &|| documents::documents(text.clone())).await;
+            local(setups, &documents::document_queries());
+        }
+        Suite::Sales => {
+            let setups = one_table("sales", "sales", &documents::sales).await;
+            local(setups, &documents::sales_queries());
+        }
+        Suite::Visits => {
+            let setups = one_table("visits", "visits", &visits::visits).await;
+            local(setups, &visits::queries());
         }
         Suite::Embeddings => {
-            let (folder, engines) = (
-                data::folder("embeddings"),
-                [Ours, Lance, LanceAllThreads].iter(),
-            );
+            let (folder, engines) = (data::folder("embeddings"), &[Ours, Lance, LanceAllThreads]);
             let setups = setups(&folder, engines, &["items"], Writer::Ours, |_| {
                 data::embeddings()
             })
@@ -80,12 +95,9 @@ pub(crate) async fn run(suite: Suite, args: &Args) {
             local(setups, &embedding_queries());
         }
         Suite::S3 => {
-            remote::compare_on_s3(
-                args,
-                tpch(&ON_FILES, &TABLES, Writer::Ours).await,
-                &tpch_queries(),
-            )
-            .await
+            let setups = tpch(&ON_FILES, &TABLES, Writer::Ours).await;
+            let results = remote::compare_on_s3(args, setups, &tpch_queries()).await;
+            save(suite, args, results);
         }
         Suite::Cores => {
             scale_with_cores(args, &tpch(&[Ours], &["lineitem"], Writer::Ours).await[0])
@@ -97,7 +109,7 @@ pub(crate) async fn run(suite: Suite, args: &Args) {
 
 async fn setups(
     folder: &Path,
-    engines: impl Iterator<Item = &Engine>,
+    engines: &[Engine],
     names: &[&str],
     ours: Writer,
     generate: impl Fn(&str) -> Batches,
@@ -108,6 +120,8 @@ async fn setups(
             Ours | OursPlain => ours,
             Lance | LanceAllThreads => Writer::Lance,
             Parquet | ParquetPushdown | Memory => Writer::Parquet,
+            Duckdb => Writer::Duckdb,
+            Vortex | VortexPushdown => Writer::Vortex,
         };
         let mut tables = Vec::new();
         for name in names {
@@ -124,6 +138,32 @@ async fn setups(
         });
     }
     setups
+}
+
+/// Prints and returns each engine's bytes on disk.
+fn sizes(setups: &[Setup]) -> BTreeMap<&'static str, u64> {
+    let mut sizes = BTreeMap::new();
+    for setup in setups {
+        if !matches!(setup.engine, OursPlain | Memory) {
+            let tables = setup.tables.iter();
+            let bytes = tables.map(|(_, path)| data::size_on_disk(Path::new(path)));
+            sizes.insert(setup.engine.title(), bytes.sum());
+        }
+    }
+    for (title, bytes) in &sizes {
+        println!("{title}: {} MB on disk", bytes / 1_000_000);
+    }
+    println!();
+    sizes
+}
+
+/// Keeps the results of a whole suite for `benches/report.py`.
+fn save(suite: Suite, args: &Args, results: Value) {
+    if let Some(folder) = &args.save {
+        let name = format!("{suite:?}.json").to_lowercase();
+        std::fs::create_dir_all(folder).unwrap();
+        std::fs::write(folder.join(name), results.to_string()).unwrap();
+    }
 }
 
 async fn index_key(location: &str) {

@@ -1,27 +1,19 @@
-//! One engine in a process of its own, which answers a line of JSON with another.
+//! One engine in a process of its own.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{BufRead, BufReader, Write};
+use std::path::Path;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::Arc;
-use std::time::Instant;
 
-use arrow::array::RecordBatch;
-use arrow::compute::cast;
-use arrow::datatypes::DataType;
-use arrow::row::{RowConverter, SortField};
 use clap::ValueEnum;
 use datafusion::catalog::TableProvider;
-use datafusion::common::runtime::SpawnedTask;
 use datafusion::datasource::MemTable;
-use datafusion::execution::SendableRecordBatchStream;
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
 use datafusion_lance::{LanceTableProvider, SessionContextExt};
-use futures::TryStreamExt;
-use futures::future::try_join_all;
 use lance::dataset::builder::DatasetBuilder;
 use serde::{Deserialize, Serialize};
 
+use crate::protocol::{Reading, Reply, Request};
 use crate::{remote, s3_server};
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
@@ -36,6 +28,27 @@ pub(crate) enum Engine {
     /// With `LANCE_CPU_THREADS` set to the number of cores.
     LanceAllThreads,
     Memory,
+    /// On its own storage. PYTHON must have `duckdb` and `pyarrow`.
+    Duckdb,
+    /// Needs the program of `benches/vortex` on the PATH, or in VORTEX_WORKER.
+    Vortex,
+    /// With `projection_pushdown`.
+    VortexPushdown,
+}
+
+impl Engine {
+    /// Its name in reports. Engines of one name differ only in their settings.
+    pub(crate) fn title(self) -> &'static str {
+        match self {
+            Self::Ours => "Ours",
+            Self::OursPlain => "Ours, plain session",
+            Self::Parquet | Self::ParquetPushdown => "Parquet",
+            Self::Lance | Self::LanceAllThreads => "Lance's provider",
+            Self::Memory => "Memory",
+            Self::Duckdb => "DuckDB",
+            Self::Vortex | Self::VortexPushdown => "Vortex",
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -47,32 +60,16 @@ pub(crate) struct Setup {
     pub s3_endpoint: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-struct Request {
-    sql: String,
-    reading: Reading,
+/// Runs `script`, of this folder, with the Python that PYTHON names.
+pub(crate) fn python(script: &str) -> Command {
+    let mut python = Command::new(std::env::var_os("PYTHON").unwrap_or("python3".into()));
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/scan");
+    python.arg(folder.join(script));
+    python
 }
 
-/// What becomes of a query's batches.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Reading {
-    /// One task takes those of all partitions.
-    Merged,
-    /// The same, and it works out their digest.
-    Digested,
-    /// Each partition has a task that takes them, as an operator above the scan would.
-    ByPartition,
-}
-
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Reply {
-    pub millis: f64,
-    /// How long opening the tables took.
-    pub open_millis: f64,
-    pub rows: usize,
-    /// The same for the same rows in any order.
-    pub digest: u64,
-    pub peak_megabytes: u64,
+pub(crate) fn vortex() -> Command {
+    Command::new(std::env::var_os("VORTEX_WORKER").unwrap_or("vortex-worker".into()))
 }
 
 pub(crate) struct Worker {
@@ -82,7 +79,11 @@ pub(crate) struct Worker {
 
 impl Worker {
     pub(crate) fn start(setup: &Setup) -> Self {
-        let mut command = Command::new(std::env::current_exe().unwrap());
+        let mut command = match setup.engine {
+            Engine::Duckdb => python("duckdb_worker.py"),
+            Engine::Vortex | Engine::VortexPushdown => vortex(),
+            _ => Command::new(std::env::current_exe().unwrap()),
+        };
         command
             .arg("--worker")
             .arg(serde_json::to_string(setup).unwrap());
@@ -126,34 +127,7 @@ impl Drop for Worker {
     }
 }
 
-pub(crate) fn serve(setup: &Setup) {
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(setup.cores)
-        .enable_all()
-        .build()
-        .unwrap();
-    let started = Instant::now();
-    let ctx = runtime.block_on(open(setup));
-    let open_millis = started.elapsed().as_secs_f64() * 1e3;
-    println!("ready");
-    for line in std::io::stdin().lines() {
-        let (ctx, request) = (ctx.clone(), serde_json::from_str(&line.unwrap()).unwrap());
-        // On the runtime's own threads, so that a query has no more of them than there are cores.
-        let reply = runtime
-            .block_on(runtime.spawn(answer(ctx, request)))
-            .unwrap();
-        println!(
-            "{}",
-            serde_json::to_string(&Reply {
-                open_millis,
-                ..reply
-            })
-            .unwrap()
-        );
-    }
-}
-
-async fn open(setup: &Setup) -> SessionContext {
+pub(crate) async fn open(setup: &Setup) -> SessionContext {
     let mut config = SessionConfig::new().with_target_partitions(setup.cores);
     let parquet = &mut config.options_mut().execution.parquet;
     parquet.pushdown_filters = setup.engine == Engine::ParquetPushdown;
@@ -198,76 +172,11 @@ async fn open(setup: &Setup) -> SessionContext {
                 let schema = partitions.iter().flatten().next().unwrap().schema();
                 Arc::new(MemTable::try_new(schema, partitions).unwrap())
             }
+            Engine::Duckdb | Engine::Vortex | Engine::VortexPushdown => {
+                panic!("{:?} has a program of its own", setup.engine)
+            }
         };
         ctx.register_table(name, table).unwrap();
     }
     ctx
-}
-
-async fn answer(ctx: SessionContext, request: Request) -> Reply {
-    let started = Instant::now();
-    let frame = ctx.sql(&request.sql).await.unwrap();
-    let reply = match request.reading {
-        Reading::ByPartition => {
-            let streams = frame.execute_stream_partitioned().await.unwrap();
-            let tasks = streams
-                .into_iter()
-                .map(|batches| SpawnedTask::spawn(drain(batches, request.reading)));
-            let replies = try_join_all(tasks).await.unwrap();
-            Reply {
-                rows: replies.iter().map(|reply| reply.rows).sum(),
-                ..Reply::default()
-            }
-        }
-        merged => drain(frame.execute_stream().await.unwrap(), merged).await,
-    };
-    Reply {
-        millis: started.elapsed().as_secs_f64() * 1e3,
-        peak_megabytes: peak_megabytes(),
-        ..reply
-    }
-}
-
-async fn drain(mut batches: SendableRecordBatchStream, reading: Reading) -> Reply {
-    let mut reply = Reply::default();
-    while let Some(batch) = batches.try_next().await.unwrap() {
-        reply.rows += batch.num_rows();
-        if reading == Reading::Digested {
-            reply.digest = reply.digest.wrapping_add(digest(&batch));
-        }
-    }
-    reply
-}
-
-fn digest(batch: &RecordBatch) -> u64 {
-    let columns = batch
-        .columns()
-        .iter()
-        .map(|column| match column.data_type() {
-            // Sums of floats depend on their order in the last digits.
-            DataType::Float64 => cast(column, &DataType::Float32).unwrap(),
-            _ => Arc::clone(column),
-        });
-    let columns: Vec<_> = columns.collect();
-    let fields = columns
-        .iter()
-        .map(|column| SortField::new(column.data_type().clone()));
-    let rows = RowConverter::new(fields.collect())
-        .unwrap()
-        .convert_columns(&columns)
-        .unwrap();
-    rows.iter().fold(0, |sum: u64, row| {
-        let mut hasher = DefaultHasher::new();
-        row.hash(&mut hasher);
-        sum.wrapping_add(hasher.finish())
-    })
-}
-
-/// Zero where there is no `/proc`.
-fn peak_megabytes() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let peak = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
-    peak.map_or(0, |kilobytes| kilobytes.parse::<u64>().unwrap() / 1024)
 }
