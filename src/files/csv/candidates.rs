@@ -15,6 +15,7 @@ pub(super) const NULL_WORDS: [&str; 6] = ["NA", "N/A", "#N/A", "<NA>", "NULL", "
 const WEAK_NULL_WORDS: [&str; 9] = [
     "null", "Null", "n/a", "na", "None", "NaT", "-", "\u{2013}", "\u{2014}",
 ];
+const MAX_NULL_WORD_BYTES: usize = 4;
 /// Above this, a 64-bit float does not hold every integer.
 const MAX_EXACT_IN_FLOAT: u64 = 1 << 53;
 const MAX_LATER_VALUES: u64 = 200;
@@ -184,11 +185,13 @@ impl TypeCandidates {
             self.first_length = text.len();
             self.first_file = position.file;
         }
-        self.could_be_codes &=
-            text.len() == self.first_length && text.matches([' ', '.']).count() > 1;
+        self.could_be_codes = self.could_be_codes
+            && text.len() == self.first_length
+            && text.matches([' ', '.']).count() > 1;
         self.is_boolean = self.is_boolean && parse_boolean(text).is_some();
         let before = (self.numbers, self.dates);
-        let is_ambiguous = self.observe_number(text) | self.observe_date(text);
+        let is_ambiguous = (self.numbers != [None; 2] && self.observe_number(text))
+            | (self.dates != [None; 2] && self.observe_date(text));
 
         let example = || {
             let text = text.chars().take(40).collect();
@@ -212,6 +215,9 @@ impl TypeCandidates {
         if let Some(nulls) = given_nulls {
             return nulls.iter().any(|null| null == text);
         }
+        if text.len() > MAX_NULL_WORD_BYTES || text.starts_with(|c: char| c.is_ascii_digit()) {
+            return false;
+        }
         let mut words = NULL_WORDS.iter().chain(&WEAK_NULL_WORDS);
         let Some(word) = words.find(|word| **word == text) else {
             return false;
@@ -224,7 +230,7 @@ impl TypeCandidates {
 
     /// True if both marks read the value, and differently.
     fn observe_number(&mut self, text: &str) -> bool {
-        let values = [0, 1].map(|i| {
+        let mut read = |i: usize| {
             let mut seen = self.numbers[i].take()?;
             let value = number::parse(text, DecimalMark::ALL[i])?;
             match value {
@@ -235,19 +241,19 @@ impl TypeCandidates {
             }
             self.numbers[i] = Some(seen).filter(|s| !(s.has_fraction && s.has_large_integer));
             Some(value.as_f64().to_bits())
-        });
-        matches!(values, [Some(point), Some(comma)] if point != comma)
+        };
+        matches!([read(0), read(1)], [Some(point), Some(comma)] if point != comma)
     }
 
     /// True if both orders read the value, and differently.
     fn observe_date(&mut self, text: &str) -> bool {
-        let values = [0, 1].map(|i| {
+        let mut read = |i: usize| {
             let seen = self.dates[i].take()?;
             let value = date::parse(text, DateOrder::ALL[i])?;
             self.dates[i] = seen.with(value);
             Some(value)
-        });
-        matches!(values, [Some(day_first), Some(month_first)] if day_first != month_first)
+        };
+        matches!([read(0), read(1)], [Some(day_first), Some(month_first)] if day_first != month_first)
     }
 }
 

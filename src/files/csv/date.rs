@@ -37,6 +37,14 @@ pub(super) fn canonical(text: &str, order: DateOrder) -> Option<String> {
 }
 
 pub(super) fn parse(text: &str, order: DateOrder) -> Option<ParsedDate> {
+    if let Some(date) = parse_iso_date(text) {
+        return Some(ParsedDate {
+            at: date.into(),
+            has_time: false,
+            has_zone: false,
+            has_short_year: false,
+        });
+    }
     if !(6..64).contains(&text.len()) {
         return None;
     }
@@ -62,7 +70,24 @@ pub(super) fn parse(text: &str, order: DateOrder) -> Option<ParsedDate> {
     })
 }
 
+/// The usual spelling, `2024-03-04`, which needs no search for its parts.
+fn parse_iso_date(text: &str) -> Option<NaiveDate> {
+    let bytes @ [_, _, _, _, b'-', _, _, b'-', _, _] = text.as_bytes() else {
+        return None;
+    };
+    let number = |digits: &[u8]| {
+        (digits.iter()).try_fold(0, |n, digit| {
+            Some(n * 10 + char::from(*digit).to_digit(10)?)
+        })
+    };
+    let year = number(&bytes[..4])?.cast_signed();
+    NaiveDate::from_ymd_opt(year, number(&bytes[5..7])?, number(&bytes[8..])?)
+}
+
 fn parse_date(text: &str, order: DateOrder) -> Option<(NaiveDate, bool)> {
+    if let Some(date) = parse_iso_date(text) {
+        return Some((date, false));
+    }
     let mut parts = text
         .split([' ', '-', '/', '.', ','])
         .filter(|p| !p.is_empty());

@@ -1,5 +1,8 @@
 //! Parses numbers in their regional spellings, and rejects codes that only look like numbers.
 
+/// A float holds this many digits and their power of ten exactly, so one division rounds rightly.
+const MAX_PLAIN_BYTES: usize = 15;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(in crate::files) enum DecimalMark {
     Point,
@@ -34,7 +37,36 @@ impl Number {
 }
 
 /// `None` for text that would lose information as a number: `01234`, `+4930123456`, twenty digits.
+#[inline]
 pub(super) fn parse(text: &str, mark: DecimalMark) -> Option<Number> {
+    parse_plain(text, mark).or_else(|| parse_any(text, mark))
+}
+
+/// The usual spelling, such as `-17.25`, in one pass. `None` leaves the text to [`parse_any`].
+fn parse_plain(text: &str, mark: DecimalMark) -> Option<Number> {
+    let unsigned = text.strip_prefix('-').unwrap_or(text).as_bytes();
+    if unsigned.len() > MAX_PLAIN_BYTES || matches!(unsigned, [] | [b'0', b'0'..=b'9', ..]) {
+        return None;
+    }
+    let (mut digits, mut decimals) = (0_i64, 0);
+    for (at, byte) in unsigned.iter().enumerate() {
+        let rest = unsigned.len() - at - 1;
+        if byte.is_ascii_digit() {
+            digits = digits * 10 + i64::from(byte - b'0');
+        } else if char::from(*byte) == mark.characters().0 && decimals == 0 && at > 0 && rest > 0 {
+            decimals = rest as u32;
+        } else {
+            return None;
+        }
+    }
+    let sign = if unsigned.len() < text.len() { -1 } else { 1 };
+    Some(match decimals {
+        0 => Number::Integer(sign * digits),
+        _ => Number::Float(digits as f64 / (sign * 10_i64.pow(decimals)) as f64),
+    })
+}
+
+fn parse_any(text: &str, mark: DecimalMark) -> Option<Number> {
     // Accountants write a negative amount as `(17.25)` or `17.25-`.
     let in_brackets = text.strip_prefix('(').and_then(|t| t.strip_suffix(')'));
     match in_brackets.or(text.strip_suffix('-')) {
@@ -135,4 +167,29 @@ fn without_grouping(whole: &str, grouping: char) -> Option<String> {
 
 pub(super) fn is_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::rngs::StdRng;
+    use rand::{Rng, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn the_plain_spelling_reads_as_any_other() {
+        let (mut random, mut plain) = (StdRng::seed_from_u64(1), 0);
+        let letters = b"00123456789123456789.,-";
+        for _ in 0..50_000 {
+            let text: String = (0..random.random_range(0..18))
+                .map(|_| char::from(letters[random.random_range(0..letters.len())]))
+                .collect();
+            for mark in DecimalMark::ALL {
+                plain += usize::from(parse_plain(&text, mark).is_some());
+                let [quick, full] = [parse(&text, mark), parse_any(&text, mark)];
+                assert_eq!(format!("{quick:?}"), format!("{full:?}"), "{text}");
+            }
+        }
+        assert!(plain > 10_000);
+    }
 }
