@@ -15,9 +15,11 @@ use lance::dataset::builder::DatasetBuilder;
 use lance::dataset::refs::check_valid_branch;
 use lance::dataset::{DEFAULT_INDEX_CACHE_SIZE, DEFAULT_METADATA_CACHE_SIZE, WriteParams};
 use lance::session::Session;
+use lance_io::local::to_local_path;
 use lance_io::object_store::{
     ObjectStore, ObjectStoreParams, ObjectStoreRegistry, StorageOptionsAccessor, uri_to_url,
 };
+use lance_io::object_writer::get_etag;
 use lance_object_store::ObjectMeta;
 use lance_object_store::path::Path;
 use lance_table::io::commit::{
@@ -298,6 +300,15 @@ pub(crate) async fn latest_if_any(dataset: &Dataset) -> Result<Option<Arc<Datase
 
 async fn load_latest(dataset: &Dataset) -> lance::Result<Dataset> {
     let store = dataset.object_store(None).await?;
+    if store.has_direct_local_paths() {
+        // Lance 14's `checkout_latest` spells a local e-tag without the quotes that a commit gives
+        // it, so it would read again each manifest that this session has just written.
+        let version = dataset.latest_version_id().await?;
+        return match version == dataset.version_id() && has_local_manifest(dataset) {
+            true => Ok(dataset.clone()),
+            false => Box::pin(dataset.checkout_version(version)).await,
+        };
+    }
     if !trusts_version_hint(&store) {
         let mut latest = dataset.clone();
         Box::pin(latest.checkout_latest()).await?;
@@ -313,6 +324,14 @@ async fn load_latest(dataset: &Dataset) -> lance::Result<Dataset> {
             ))
         }
     }
+}
+
+/// Whether the file that `dataset` was read from is still in its place on the local disk.
+fn has_local_manifest(dataset: &Dataset) -> bool {
+    let manifest = dataset.manifest_location();
+    let stored = std::fs::metadata(to_local_path(&manifest.path)).map(|file| get_etag(&file));
+    (stored.ok().zip(manifest.e_tag.as_ref()))
+        .is_some_and(|(now, read)| now == read.trim_matches('"'))
 }
 
 /// On a store that does not list in order, Lance 14's `current_manifest_path` counts up from a hint
