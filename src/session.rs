@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use datafusion::config::ExecutionOptions;
 use datafusion::error::Result;
 use datafusion::execution::SessionState;
 use datafusion::prelude::{DataFrame, SQLOptions, SessionContext};
@@ -10,6 +11,9 @@ use futures::future::BoxFuture;
 
 use crate::catalog;
 use crate::{LanceOptions, LanceTableFactory, corrections, dml, functions, scan, sql};
+
+/// Planning a scan waits for the store, so more tables are planned at once than there are cores.
+const MIN_PLANNING_CONCURRENCY: usize = 16;
 
 /// Adds Lance's SQL to a [`SessionContext`].
 pub trait SessionContextExt {
@@ -21,6 +25,7 @@ pub trait SessionContextExt {
     /// that were prepared before the first call are forgotten.
     ///
     /// It also corrects wrong answers of DataFusion's, on every table: see `docs/correctness.md`.
+    /// If `planning_concurrency` has its default, it is raised to at least 16.
     fn install_lance(&self) -> Result<()>;
 
     /// Makes a folder or bucket prefix the schema `name`, in which `location/t.lance` is the table
@@ -99,6 +104,10 @@ fn install(state: &mut SessionState) {
     config.set_extension(Arc::new(sql::DeepDefinitions::default()));
     let options = config.options_mut();
     options.catalog.information_schema = true;
+    let concurrency = &mut options.execution.planning_concurrency;
+    if *concurrency == ExecutionOptions::default().planning_concurrency {
+        *concurrency = MIN_PLANNING_CONCURRENCY.max(*concurrency);
+    }
     if options.extensions.get::<LanceOptions>().is_none() {
         options.extensions.insert(LanceOptions::default());
     }

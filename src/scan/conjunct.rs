@@ -21,6 +21,7 @@ use datafusion::physical_plan::joins::{HashExpr, HashTableLookupExpr};
 use parking_lot::Mutex;
 
 use super::dense_keys::{DenseKeyFilterCache, with_null_result};
+use super::like::with_multipart_like;
 use super::spec::{columns_of, replace_columns};
 use crate::format::decode::{Decoded, FetchedBuffers, FragmentReader, Rows};
 use crate::stats::Predicate;
@@ -86,7 +87,7 @@ impl Conjunct {
             role,
             columns,
             predicate: Predicate::of(expr, read_schema),
-            expr: own_expr,
+            expr: with_multipart_like(own_expr, &schema)?,
             schema,
             last_dictionary: Mutex::default(),
         })

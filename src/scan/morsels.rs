@@ -5,6 +5,7 @@
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::compute::SortOptions;
@@ -133,7 +134,7 @@ impl Morsels {
     }
 
     fn morsel(&mut self, mut zones: Vec<u32>) -> Option<Morsel> {
-        let (plan, metrics, current) = (&self.plan, &self.metrics, self.current.as_mut()?);
+        let (plan, metrics, current) = (&self.plan, &self.metrics, self.current.as_ref()?);
         let (ranges, position) = (&current.ranges, current.ranges.position);
         let ranges_in = |zone: &u32| ranges.within(zone_rows(*zone, u32::MAX));
         let outcomes =
@@ -170,6 +171,30 @@ impl Morsels {
         }
         metrics.zones_read.add(count);
         metrics.rows_read.add(rows.len());
+        let conjuncts = self.filter.conjuncts(is_always_true);
+        Some(Morsel {
+            fragment: self.open_current()?,
+            rows,
+            conjuncts,
+        })
+    }
+
+    /// Opens the first fragment, and gives the rows of its first morsel before any dynamic filter,
+    /// if they are consecutive. No morsel has been made yet.
+    pub(super) fn open_first_run(&mut self) -> Option<(Arc<OpenFragment>, Range<u32>)> {
+        let ranges = self.fragments.next()?;
+        let cursor = self.begin(ranges);
+        let cursor = self.current.insert(cursor);
+        let zones = cursor.windows.front()?;
+        let span =
+            zone_rows(*zones.first()?, u32::MAX).start..zone_rows(*zones.last()?, u32::MAX).end;
+        let [run] = <[_; 1]>::try_from(Vec::from_iter(cursor.ranges.within(span))).ok()?;
+        Some((self.open_current()?, run))
+    }
+
+    fn open_current(&mut self) -> Option<Arc<OpenFragment>> {
+        let (metrics, current) = (&self.metrics, self.current.as_mut()?);
+        let position = current.ranges.position;
         let fragment = current.open.get_or_insert_with(|| {
             metrics
                 .fragments_read
@@ -177,7 +202,7 @@ impl Morsels {
             let reader = FragmentReader::new(
                 Arc::clone(&self.context),
                 position,
-                plan.sizes[position].rows,
+                self.plan.sizes[position].rows,
             );
             Arc::new(OpenFragment {
                 position,
@@ -185,11 +210,7 @@ impl Morsels {
                 deleted: OnceCell::new(),
             })
         });
-        Some(Morsel {
-            fragment: Arc::clone(fragment),
-            rows,
-            conjuncts: self.filter.conjuncts(is_always_true),
-        })
+        Some(Arc::clone(fragment))
     }
 }
 

@@ -13,6 +13,7 @@ use roaring::RoaringBitmap;
 use super::access::{AccessPlan, FragmentRanges};
 use super::spec::{BLOB_SIZE, ScanSpec};
 use super::{index, row_ids};
+use crate::error::At;
 use crate::format::checksum::Verifier;
 use crate::format::decode::{MetadataCache, ReadColumn};
 use crate::stats::{
@@ -35,6 +36,8 @@ pub(crate) struct ScanPlan {
     pub(crate) dataset: Arc<Dataset>,
     /// The version was asked for, so a write that reads it does not depend on later ones.
     pub(crate) is_pinned: bool,
+    /// The table is on a local disk, not on an object store.
+    pub(super) is_local: bool,
     pub(crate) query: QueryGuard,
     /// The filters as the provider got them. A change checks newer rows against them.
     pub(crate) logical_filters: Arc<[Expr]>,
@@ -116,8 +119,10 @@ impl ScanPlan {
             let loaded = stats_cache.load(&dataset, &sizes, &leaves).await;
             stats.extend(leaves.iter().map(|leaf| leaf.field.id).zip(loaded));
         }
+        let store = dataset.object_store(None).await.at(dataset.uri())?;
         Ok(Self {
             all_rows_match: spec.filters.is_empty(),
+            is_local: store.has_direct_local_paths(),
             dataset,
             is_pinned: false,
             query: QueryGuard::default(),

@@ -17,14 +17,17 @@ use futures::stream::BoxStream;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use lance::dataset::fragment::FileFragment;
 use roaring::RoaringBitmap;
+use tokio::runtime::Handle;
 
 use super::access::AccessPlan;
 use super::conjunct::{Conjunct, Role};
-use super::dynamic::DynamicFilter;
+use super::dynamic::{DynamicFilter, Origin};
 use super::filter::RowFilter;
 use super::metrics::ScanMetrics;
 use super::morsels::{Fragments, Morsel, Morsels, OpenFragment, in_reading_order};
 use super::plan::ScanPlan;
+use super::prefetch::Prefetch;
+use super::spec::columns_of;
 use super::stealing::Worker;
 use crate::error::At;
 use crate::format::decode::{FetchedBuffers, ReadContext, Rows};
@@ -58,7 +61,6 @@ struct Reader {
     metrics: ScanMetrics,
     batch_rows: usize,
     fetch_bytes: usize,
-    is_local: bool,
     /// Whether to collect the statistics that columns lack while reading them.
     collects_stats: bool,
 }
@@ -73,12 +75,18 @@ struct Slice {
 
 impl ScanPartition {
     pub(super) fn run(self, task: Arc<TaskContext>) -> BoxStream<'static, Result<RecordBatch>> {
-        stream::once(self.start(task)).try_flatten().boxed()
+        let is_probed = (self.dynamic.iter()).any(|filter| filter.origin == Origin::Join);
+        if is_probed && !self.plan.is_local && Handle::try_current().is_ok() {
+            return stream::iter([self.start(task, true)]).try_flatten().boxed();
+        }
+        let started = async move { self.start(task, false) };
+        stream::once(started).try_flatten().boxed()
     }
 
-    async fn start(
+    fn start(
         self,
         task: Arc<TaskContext>,
+        prefetches: bool,
     ) -> Result<BoxStream<'static, Result<RecordBatch>>> {
         let Self {
             plan,
@@ -86,12 +94,7 @@ impl ScanPartition {
             limit,
             ..
         } = self;
-        let (dataset, options) = (&plan.dataset, &plan.spec.options);
-        let is_local = dataset
-            .object_store(None)
-            .await
-            .at(dataset.uri())?
-            .has_direct_local_paths();
+        let (dataset, options, is_local) = (&plan.dataset, &plan.spec.options, plan.is_local);
         let buffer_bytes = options.io_buffer_size.div_ceil(self.partitions);
         // A filtered limit may be met at any moment, and what was read ahead would be wasted.
         let stops_early = limit.is_some() && !plan.all_rows_match;
@@ -128,7 +131,7 @@ impl ScanPartition {
             }
             None => in_reading_order(&plan, &self.share, self.best_first),
         };
-        let morsels = Morsels::new(
+        let mut morsels = Morsels::new(
             Arc::clone(&plan),
             context,
             metrics.clone(),
@@ -137,19 +140,27 @@ impl ScanPartition {
             zones,
             self.best_first,
         );
+        let first_run = prefetches.then(|| morsels.open_first_run()).flatten();
+        let mut prefetch = first_run.map(|(fragment, rows)| {
+            let mut columns = Vec::from_iter(plan.spec.filters.iter().flat_map(columns_of));
+            columns.extend(&plan.spec.output);
+            columns.sort_unstable();
+            columns.dedup();
+            Prefetch::start(fragment, rows, columns, fetch_bytes)
+        });
         let reader = Arc::new(Reader {
             batch_rows: options
                 .batch_size
                 .unwrap_or(task.session_config().batch_size()),
             fetch_bytes,
-            is_local,
             collects_stats: limit.is_none(),
             plan,
             metrics,
         });
         let (filtering, fetching) = (Arc::clone(&reader), Arc::clone(&reader));
         let slices = run_ahead(stream::iter(morsels), ahead, move |morsel| {
-            Arc::clone(&filtering).filter(morsel)
+            let prefetch = prefetch.take().filter(|prefetch| prefetch.serves(&morsel));
+            Arc::clone(&filtering).filter(morsel, prefetch)
         });
         let slices = slices
             .map_ok(|slices| stream::iter(slices).map(Ok))
@@ -221,15 +232,19 @@ impl Reader {
             rows: all,
             conjuncts,
         }: Morsel,
+        prefetch: Option<Prefetch>,
     ) -> Result<Vec<Slice>> {
         // Yield here too: a filter that passes no row would otherwise never let the task yield.
         tokio::task::consume_budget().await;
-        let mut fetched = FetchedBuffers::default();
+        let mut fetched = match prefetch {
+            Some(prefetch) => prefetch.buffers().await,
+            None => FetchedBuffers::default(),
+        };
         let mut columns: Vec<_> = conjuncts
             .iter()
             .flat_map(|measured| measured.conjunct.columns.clone())
             .collect();
-        if !self.is_local && !columns.is_empty() {
+        if !self.plan.is_local && !columns.is_empty() {
             let both = [&columns[..], &self.plan.spec.output].concat();
             if fragment.reader.width(&both).await? * all.len()
                 <= SMALL_FETCH_BYTES.min(self.fetch_bytes)
@@ -270,7 +285,7 @@ impl Reader {
         }
         let mut slice_rows =
             self.fetch_bytes / fragment.reader.width(&self.plan.spec.output).await?.max(1);
-        if self.is_local {
+        if self.plan.is_local {
             slice_rows = slice_rows.min(self.batch_rows.max(ZONE_ROWS as usize));
         }
         if slice_rows > self.batch_rows {
@@ -305,7 +320,7 @@ impl Reader {
         fetched: &mut FetchedBuffers,
     ) -> Result<()> {
         let incomplete_stats = |column: usize| self.incomplete_stats(fragment, column, rows);
-        columns.retain(|column| !self.is_local || incomplete_stats(*column).is_some());
+        columns.retain(|column| !self.plan.is_local || incomplete_stats(*column).is_some());
         if columns.is_empty()
             || fragment.reader.width(&columns).await? * rows.len() > self.fetch_bytes
         {

@@ -119,3 +119,39 @@ async fn reading_ahead_keeps_order_and_ends_with_the_query() {
     let requests = store.io_stats_incremental().read_iops;
     assert!((1..50).contains(&requests), "{requests}");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_probe_side_of_a_join_is_fetched_once_and_before_it_is_polled() {
+    let stored = Stored::new(counting(50_000)).await.analyzed().await;
+    let (ctx, _) = through_store(&stored).await;
+    ctx.install_lance().unwrap();
+    let ctx = with_one_partition(ctx).await;
+    let join = |keys: &[i64]| {
+        let values = Vec::from_iter(keys.iter().map(|key| format!("({key})"))).join(",");
+        format!("SELECT k FROM (VALUES {values}) AS wanted(id) JOIN t ON id = k")
+    };
+    // The first keys leave most zones. The second leave one, which is fetched alone.
+    let spread = [3, 9000, 17_000, 25_000, 49_000];
+    for keys in [&spread[..], &[20_000, 20_001]] {
+        let expected = Vec::from_iter(keys.iter().map(i64::to_string));
+        assert_eq!(rows(&ctx, &join(keys)).await, expected);
+    }
+
+    let frame = ctx.sql(&join(&spread)).await.unwrap();
+    let plan = frame.create_physical_plan().await.unwrap();
+    let stream = plan.execute(0, ctx.task_ctx()).unwrap();
+    let (rows, pool) = (Vec::new(), &ctx.runtime_env().memory_pool);
+    let run = Run { rows, plan };
+    let fetched = async {
+        while pool.reserved() == 0 {
+            tokio::task::yield_now().await;
+        }
+    };
+    let patience = std::time::Duration::from_secs(60);
+    tokio::time::timeout(patience, fetched).await.unwrap();
+    let bytes = run.metric("bytes_read");
+    assert!(bytes > 0 && run.metric("rows_read") == 0);
+    let batches = datafusion::physical_plan::common::collect(stream).await;
+    let found: usize = batches.unwrap().iter().map(RecordBatch::num_rows).sum();
+    assert_eq!((found, run.metric("bytes_read")), (5, bytes));
+}
