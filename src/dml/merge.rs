@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::FieldRef;
 use datafusion::common::{
-    Column, Result, ScalarValue, TableReference, internal_err, not_impl_err, plan_err,
+    Column, ExprSchema, Result, ScalarValue, TableReference, internal_err, not_impl_err, plan_err,
 };
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::utils::conjunction;
@@ -262,6 +262,18 @@ impl Planner<'_> {
         self.provider.table().schema().fields()
     }
 
+    /// The source column that every clause which writes a row copies to `field`, as in an upsert.
+    /// The stored values then need not be read. Its cast must not fail, since it runs on all rows.
+    fn copied_column(&self, field: &FieldRef, clauses: &[Clause]) -> Option<Expr> {
+        let written = clauses.iter().filter_map(|clause| clause.values.as_ref());
+        let mut values = written.map(|values| value_of(values, field.name()));
+        let first = values.next()??;
+        let source = self.source.schema().field_from_column(first.try_as_col()?);
+        let (from, to) = (source.ok()?.data_type(), field.data_type());
+        let always_casts = from == to || (from.is_string() && to.is_string());
+        (always_casts && values.all(|value| value == Some(first))).then(|| first.clone())
+    }
+
     fn query(
         &self,
         on: Vec<Expr>,
@@ -326,8 +338,12 @@ impl Planner<'_> {
         };
         if adding().next().is_some() {
             for field in self.columns() {
+                if let Some(column) = self.copied_column(field, clauses) {
+                    outputs.push(cast(column, field.data_type().clone()).alias(field.name()));
+                    continue;
+                }
                 let arms = adding().filter_map(|(values, n)| {
-                    let (_, value) = values.iter().find(|(name, _)| name == field.name())?;
+                    let value = value_of(values, field.name())?;
                     Some((lit(n), cast(value.clone(), field.data_type().clone())))
                 });
                 // A column that is not set keeps its value, which for a new row is NULL.
@@ -344,10 +360,8 @@ impl Planner<'_> {
                 outputs.push(case(Some(number.clone()), arms, kept).alias(field.name()));
             }
             for name in added.names() {
-                let arms = adding().filter_map(|(values, n)| {
-                    let (_, value) = values.iter().find(|(set, _)| *set == name)?;
-                    Some((lit(n), value.clone()))
-                });
+                let arms = adding()
+                    .filter_map(|(values, n)| Some((lit(n), value_of(values, &name)?.clone())));
                 let value = case(Some(number.clone()), arms.collect(), lit(ScalarValue::Null));
                 outputs.push(value.alias(name));
             }
@@ -370,6 +384,11 @@ impl Planner<'_> {
         outputs.extend(keys.map(|(n, key)| key.alias(format!("{KEY_PREFIX}{n}"))));
         chosen.project(outputs)?.build()
     }
+}
+
+fn value_of<'a>(values: &'a [(String, Expr)], column: &str) -> Option<&'a Expr> {
+    let (_, value) = values.iter().find(|(name, _)| name == column)?;
+    Some(value)
 }
 
 fn case(subject: Option<Expr>, arms: Vec<(Expr, Expr)>, otherwise: Expr) -> Expr {
