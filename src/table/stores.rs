@@ -300,7 +300,8 @@ pub(crate) async fn latest_if_any(dataset: &Dataset) -> Result<Option<Arc<Datase
 
 async fn load_latest(dataset: &Dataset) -> lance::Result<Dataset> {
     let store = dataset.object_store(None).await?;
-    if store.has_direct_local_paths() {
+    let has_e_tags = dataset.manifest_location().naming_scheme == ManifestNamingScheme::V2;
+    if store.has_direct_local_paths() && has_e_tags {
         // Lance 14's `checkout_latest` spells a local e-tag without the quotes that a commit gives
         // it, so it would read again each manifest that this session has just written.
         let version = dataset.latest_version_id().await?;
