@@ -129,6 +129,8 @@ impl Drop for Worker {
 
 pub(crate) async fn open(setup: &Setup) -> SessionContext {
     let mut config = SessionConfig::new().with_target_partitions(setup.cores);
+    // `install_lance` sets this for ours.
+    config.options_mut().execution.planning_concurrency = setup.cores.max(16);
     let parquet = &mut config.options_mut().execution.parquet;
     parquet.pushdown_filters = setup.engine == Engine::ParquetPushdown;
     parquet.reorder_filters = parquet.pushdown_filters;

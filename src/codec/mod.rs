@@ -37,6 +37,7 @@ mod kind {
     pub(super) const TABLE: u8 = 4;
     pub(super) const WRITE_TARGET: u8 = 5;
     pub(super) const DECIMAL_ARITHMETIC: u8 = 6;
+    pub(super) const JOIN_KEYS: u8 = 7;
 }
 
 fn frame(kind: u8, body: &[u8]) -> Vec<u8> {

@@ -20,7 +20,7 @@ use super::source::OpenVersions;
 use super::{damaged, decode, frame, kind, unframe};
 use crate::functions::DecimalArithmetic;
 use crate::physical_plan;
-use crate::scan::LanceScanExec;
+use crate::scan::{LanceJoinKeysExec, LanceScanExec};
 use crate::search::SearchExec;
 
 /// Serialises the scan, search, writer and commit nodes of Lance tables.
@@ -62,6 +62,8 @@ impl PhysicalExtensionCodec for LancePhysicalCodec {
             frame(kind::SCAN, &ScanMessage::new(scan, self)?.encode_to_vec())
         } else if let Some(search) = node.downcast_ref::<SearchExec>() {
             frame(kind::SEARCH, &SearchMessage::new(search)?.encode_to_vec())
+        } else if node.is::<LanceJoinKeysExec>() {
+            frame(kind::JOIN_KEYS, &[])
         } else if let Some(deferred) = node.downcast_ref::<DeferredExec>() {
             deferred.bytes.to_vec()
         } else if let Some(body) = physical_plan::encode_node(node.as_ref()) {
@@ -81,6 +83,8 @@ impl PhysicalExtensionCodec for LancePhysicalCodec {
         let node = match unframe(buf)? {
             None => return self.inner.try_decode(buf, inputs, ctx),
             Some((kind::WRITE, body)) => return physical_plan::decode_node(body, inputs),
+            // A decoded scan has no use for a join's keys, so only the node's input arrives.
+            Some((kind::JOIN_KEYS, _)) if let [input] = inputs => return Ok(Arc::clone(input)),
             Some((kind::SCAN, body)) => {
                 decode::<ScanMessage>(body)?.into_node(buf, ctx, self, &self.versions)?
             }

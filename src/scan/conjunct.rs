@@ -1,4 +1,4 @@
-//! One condition of a scan's filter, evaluated with DataFusion's own expression.
+//! One condition of a scan's filter, as a rule evaluated with DataFusion's own expression.
 
 use std::sync::Arc;
 
@@ -21,6 +21,7 @@ use datafusion::physical_plan::joins::{HashExpr, HashTableLookupExpr};
 use parking_lot::Mutex;
 
 use super::dense_keys::{DenseKeyFilterCache, with_null_result};
+use super::key_set::KeySet;
 use super::like::with_multipart_like;
 use super::spec::{columns_of, replace_columns};
 use crate::format::decode::{Decoded, FetchedBuffers, FragmentReader, Rows};
@@ -45,11 +46,16 @@ pub(super) struct Conjunct {
     /// The scan's columns that it reads.
     pub(super) columns: Vec<usize>,
     pub(super) predicate: Predicate,
-    /// Over `schema`, which has just `columns`.
-    expr: Arc<dyn PhysicalExpr>,
-    schema: SchemaRef,
+    test: Test,
     last_dictionary: Mutex<Option<Arc<DictionaryMask>>>,
     dense_keys: Option<Mutex<DenseKeyFilterCache>>,
+}
+
+#[derive(Debug)]
+enum Test {
+    /// Over a schema of just the conjunct's columns.
+    Expr(Arc<dyn PhysicalExpr>, SchemaRef),
+    Among(Arc<KeySet>),
 }
 
 /// Which entries of a dictionary pass, and whether NULL does.
@@ -87,10 +93,21 @@ impl Conjunct {
             role,
             columns,
             predicate: Predicate::of(expr, read_schema),
-            expr: with_multipart_like(own_expr, &schema)?,
-            schema,
+            test: Test::Expr(with_multipart_like(own_expr, &schema)?, schema),
             last_dictionary: Mutex::default(),
         })
+    }
+
+    /// Passes the rows whose `column` is one of a join's `keys`.
+    pub(super) fn among(column: usize, keys: Arc<KeySet>) -> Self {
+        Self {
+            role: Role::Optional,
+            columns: vec![column],
+            predicate: Predicate::Unknown,
+            test: Test::Among(keys),
+            last_dictionary: Mutex::default(),
+            dense_keys: None,
+        }
     }
 
     /// Calls `emit` with the masks of consecutive parts of `rows`.
@@ -152,9 +169,13 @@ impl Conjunct {
     }
 
     fn passes(&self, arrays: Vec<ArrayRef>, rows: usize) -> Result<BooleanBuffer> {
+        let (expr, schema) = match &self.test {
+            Test::Expr(expr, schema) => (expr, schema),
+            Test::Among(keys) => return keys.contains(&arrays[0]),
+        };
         let options = RecordBatchOptions::new().with_row_count(Some(rows));
-        let batch = RecordBatch::try_new_with_options(Arc::clone(&self.schema), arrays, &options)?;
-        let result = self.expr.evaluate(&batch)?.into_array_of_size(rows)?;
+        let batch = RecordBatch::try_new_with_options(Arc::clone(schema), arrays, &options)?;
+        let result = expr.evaluate(&batch)?.into_array_of_size(rows)?;
         if result.data_type().is_null() {
             return Ok(BooleanBuffer::new_unset(rows));
         }

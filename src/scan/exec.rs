@@ -30,6 +30,7 @@ use lance::Dataset;
 
 use super::access::AccessPlan;
 use super::dynamic::{DynamicFilter, Origin, SoundFilters};
+use super::join_keys::KeyFilter;
 use super::metrics::{AllMetrics, ScanMetrics};
 use super::null_aware_join::NullAwareJoinGuard;
 use super::ordering::Key;
@@ -56,6 +57,8 @@ pub(crate) struct LanceScanExec {
     /// The size of the session's memory pool, if it has one.
     memory_limit: Option<usize>,
     dynamic: Vec<DynamicFilter>,
+    /// On columns of the plan.
+    key_filters: Vec<KeyFilter>,
     reports_bounds: bool,
     properties: Arc<PlanProperties>,
     statistics: OnceLock<Arc<Statistics>>,
@@ -114,6 +117,7 @@ impl LanceScanExec {
             order: Vec::new(),
             memory_limit: None,
             dynamic: Vec::new(),
+            key_filters: Vec::new(),
             reports_bounds: false,
             statistics: OnceLock::new(),
             metrics: AllMetrics::default(),
@@ -183,6 +187,19 @@ impl LanceScanExec {
             origin.map(|origin| filter.origin = *origin).is_some()
         });
         scan
+    }
+
+    /// The scan with `filters` on its output columns, unless they would change what a limit keeps.
+    pub(super) fn with_key_filters(&self, filters: &[KeyFilter]) -> Option<Self> {
+        let spec = &self.plan.spec;
+        let on_own_column = |filter: &KeyFilter| KeyFilter {
+            column: spec.output[filter.column],
+            ..filter.clone()
+        };
+        (!filters.is_empty() && spec.limit.is_none()).then(|| Self {
+            key_filters: filters.iter().map(on_own_column).collect(),
+            ..self.clone()
+        })
     }
 
     /// The scan with partitions that take each other's rows, unless it has to keep an order.
@@ -258,7 +275,8 @@ impl fmt::Debug for LanceScanExec {
 
 impl DisplayAs for LanceScanExec {
     fn fmt_as(&self, format: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        explain::write(&self.plan, &self.dynamic, &self.properties, format, f)
+        let (dynamic, keys) = (&self.dynamic, &self.key_filters);
+        explain::write(&self.plan, dynamic, keys, &self.properties, format, f)
     }
 }
 
@@ -287,6 +305,7 @@ impl ExecutionPlan for LanceScanExec {
         let metrics = AllMetrics::default();
         Ok(Arc::new(Self {
             dynamic: Vec::new(),
+            key_filters: Vec::new(),
             work_pool: self.work_pool.as_ref().map(|_| Arc::default()),
             metrics,
             ..Arc::unwrap_or_clone(self)
@@ -440,6 +459,7 @@ impl ExecutionPlan for LanceScanExec {
             worker: worker.map(Arc::new),
             partitions: self.shares.len(),
             dynamic: self.dynamic.clone(),
+            key_filters: self.key_filters.clone(),
             best_first: self.sorted_by.filter(|_| has(Origin::TopK)),
             limit: self.plan.spec.limit,
             metrics: ScanMetrics::new(&self.metrics, partition),

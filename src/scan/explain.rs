@@ -6,22 +6,23 @@ use datafusion::physical_expr::conjunction_opt;
 use datafusion::physical_plan::{DisplayFormatType, PlanProperties};
 
 use super::dynamic::{DynamicFilter, Origin};
+use super::join_keys::KeyFilter;
 use super::plan::ScanPlan;
 use crate::error::without_credentials;
 
 pub(super) fn write(
     plan: &ScanPlan,
     dynamic: &[DynamicFilter],
+    key_filters: &[KeyFilter],
     properties: &PlanProperties,
     format: DisplayFormatType,
     f: &mut fmt::Formatter<'_>,
 ) -> fmt::Result {
     let spec = &plan.spec;
     let list = |items: Vec<String>| format!("[{}]", items.join(", "));
-    let columns = spec
-        .output
-        .iter()
-        .map(|column| spec.columns[*column].field.name().clone());
+    let name = |column: usize| spec.columns[column].field.name().clone();
+    let columns = spec.output.iter().copied().map(name);
+    let keys = Vec::from_iter(key_filters.iter().map(|filter| name(filter.column)));
     let used = dynamic
         .iter()
         .filter(|filter| filter.origin != Origin::Unknown);
@@ -39,6 +40,7 @@ pub(super) fn write(
             "dynamic_filters",
             (!dynamic.is_empty()).then(|| list(dynamic)),
         ),
+        ("join_keys", (!keys.is_empty()).then(|| list(keys))),
         (
             "indexes",
             (!plan.indexes.is_empty()).then(|| list(plan.indexes.clone())),

@@ -15,6 +15,7 @@ use datafusion::physical_expr::{PhysicalExpr, conjunction};
 
 use super::conjunct::{Conjunct, Role, cannot_fail};
 use super::dynamic::DynamicFilter;
+use super::join_keys::KeyFilter;
 use super::plan::ScanPlan;
 use super::spec::columns_of;
 use crate::stats::Predicate;
@@ -77,6 +78,8 @@ impl MeasuredConjunct {
 pub(super) struct RowFilter {
     schema: Schema,
     fixed: Vec<MeasuredConjunct>,
+    /// Each has a condition while its keys are complete.
+    keys: Vec<(KeyFilter, Option<MeasuredConjunct>)>,
     dynamic: Vec<TrackedFilter>,
 }
 
@@ -90,7 +93,11 @@ struct TrackedFilter {
 }
 
 impl RowFilter {
-    pub(super) fn new(plan: &ScanPlan, dynamic: &[DynamicFilter]) -> Result<Self> {
+    pub(super) fn new(
+        plan: &ScanPlan,
+        dynamic: &[DynamicFilter],
+        keys: &[KeyFilter],
+    ) -> Result<Self> {
         let schema = plan.spec.read_schema();
         let filters = plan
             .spec
@@ -124,12 +131,20 @@ impl RowFilter {
                 .into_iter()
                 .map(|conjunct| MeasuredConjunct::new(conjunct, Arc::default()))
                 .collect(),
+            keys: keys.iter().map(|filter| (filter.clone(), None)).collect(),
             dynamic: dynamic.iter().map(track).collect(),
         })
     }
 
     /// Rebuilds the conditions of the dynamic filters that have changed.
     pub(super) fn refresh(&mut self) -> Result<()> {
+        for (filter, conjunct) in &mut self.keys {
+            *conjunct = filter.keys.get().map(|keys| {
+                conjunct.take().unwrap_or_else(|| {
+                    MeasuredConjunct::new(Conjunct::among(filter.column, keys), Arc::default())
+                })
+            });
+        }
         for tracked in &mut self.dynamic {
             let generation = Some(tracked.filter.generation());
             if std::mem::replace(&mut tracked.generation, generation) == generation {
@@ -160,15 +175,24 @@ impl RowFilter {
             .map(|measured| &measured.conjunct.predicate)
     }
 
+    fn is_replaced(&self, filter: &DynamicFilter) -> bool {
+        let complete = self.keys.iter().filter(|(_, conjunct)| conjunct.is_some());
+        let mut replaced = complete.filter_map(|(keys, _)| keys.replaces);
+        replaced.any(|id| Some(id) == filter.expr.expression_id())
+    }
+
     /// The conditions for one morsel, in order, without those that statistics show to be true.
     pub(super) fn conjuncts(
         &self,
         is_always_true: impl Fn(&Predicate) -> bool,
     ) -> Vec<MeasuredConjunct> {
-        let all = self
-            .fixed
+        let keys = self.keys.iter().flat_map(|(_, conjunct)| conjunct);
+        let dynamic = self
+            .dynamic
             .iter()
-            .chain(self.dynamic.iter().flat_map(|tracked| &tracked.conjunct));
+            .filter(|tracked| !self.is_replaced(&tracked.filter));
+        let dynamic = dynamic.flat_map(|tracked| &tracked.conjunct);
+        let all = self.fixed.iter().chain(keys).chain(dynamic);
         let open = all
             .filter(|measured| !is_always_true(&measured.conjunct.predicate) && measured.is_due());
         let mut conjuncts: Vec<_> = open.cloned().collect();

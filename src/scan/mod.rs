@@ -16,6 +16,8 @@ mod exec;
 mod explain;
 mod filter;
 mod index;
+mod join_keys;
+mod key_set;
 mod late_read;
 mod like;
 mod metrics;
@@ -40,6 +42,8 @@ mod width;
 pub(crate) use access::{AccessPlan, FragmentRanges};
 pub(crate) use by_address::AddressScan;
 pub(crate) use exec::LanceScanExec;
+#[cfg(feature = "ballista")]
+pub(crate) use join_keys::LanceJoinKeysExec;
 pub(crate) use plan::{ScanCaches, ScanPlan};
 pub(crate) use rules::install;
 pub(crate) use sample::{SampleSize, SampledTable};

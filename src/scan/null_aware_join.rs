@@ -36,6 +36,7 @@ impl NullAwareJoinGuard {
             share: Arc::clone(&scan.plan.access),
             worker: None,
             dynamic: Vec::new(),
+            key_filters: Vec::new(),
             limit: Some(1),
             ..scan.clone()
         };

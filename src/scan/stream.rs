@@ -23,6 +23,7 @@ use super::access::AccessPlan;
 use super::conjunct::{Conjunct, Role};
 use super::dynamic::{DynamicFilter, Origin};
 use super::filter::RowFilter;
+use super::join_keys::KeyFilter;
 use super::metrics::ScanMetrics;
 use super::morsels::{Fragments, Morsel, Morsels, OpenFragment, in_reading_order};
 use super::plan::ScanPlan;
@@ -51,6 +52,7 @@ pub(super) struct ScanPartition {
     pub(super) worker: Option<Arc<Worker>>,
     pub(super) partitions: usize,
     pub(super) dynamic: Vec<DynamicFilter>,
+    pub(super) key_filters: Vec<KeyFilter>,
     pub(super) best_first: Option<(usize, SortOptions)>,
     pub(super) limit: Option<usize>,
     pub(super) metrics: ScanMetrics,
@@ -75,7 +77,8 @@ struct Slice {
 
 impl ScanPartition {
     pub(super) fn run(self, task: Arc<TaskContext>) -> BoxStream<'static, Result<RecordBatch>> {
-        let is_probed = (self.dynamic.iter()).any(|filter| filter.origin == Origin::Join);
+        let is_probed = !self.key_filters.is_empty()
+            || (self.dynamic.iter()).any(|filter| filter.origin == Origin::Join);
         if is_probed && !self.plan.is_local && Handle::try_current().is_ok() {
             return stream::iter([self.start(task, true)]).try_flatten().boxed();
         }
@@ -117,7 +120,7 @@ impl ScanPartition {
             buffer_bytes,
             plan.verifier.clone(),
         ));
-        let filter = RowFilter::new(&plan, &self.dynamic)?;
+        let filter = RowFilter::new(&plan, &self.dynamic, &self.key_filters)?;
         let zones = if is_local {
             LOCAL_MORSEL_ZONES
         } else {

@@ -84,7 +84,7 @@ fn without_sort(sort: &SortExec, is_result: bool) -> Result<Option<Plan>> {
 }
 
 /// `plan` with its scans reporting the order `keys`, if they have that order and every node keeps it.
-fn in_stored_order(plan: &Plan, keys: Vec<Key>) -> Result<Option<Plan>> {
+pub(super) fn in_stored_order(plan: &Plan, keys: Vec<Key>) -> Result<Option<Plan>> {
     if let Some(scan) = plan.downcast_ref::<LanceScanExec>() {
         return Ok(scan.in_order_of(&keys).map(|scan| Arc::new(scan) as Plan));
     }

@@ -130,3 +130,107 @@ async fn a_join_ends_though_the_one_above_skips_a_partition_of_it() {
     let (_, below) = plan.split_once("mode=Partitioned").unwrap();
     assert!(below.contains("mode=CollectLeft"), "{plan}");
 }
+
+/// A table of 40,000 rows whose keys repeat, and a small one with a few of them. Both have NULLs.
+async fn keyed_sessions() -> (Vec<Stored>, SessionContext, SessionContext) {
+    let table = |rows: i64, step: i64| {
+        let keys = (0..rows).map(|id| (id % 17 > 0).then_some(id * step % 5000));
+        batch([
+            ("id", longs(0..rows)),
+            ("k", Arc::new(Int64Array::from_iter(keys))),
+            ("v", longs((0..rows).map(|id| id % 7))),
+        ])
+    };
+    sessions(vec![table(40_000, 1), table(50, 97)]).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_key_of_a_join_filters_a_scan_below_an_aggregate() {
+    let (_kept, lance, memory) = keyed_sessions().await;
+    let sql = "SELECT t1.id FROM t1 JOIN (SELECT k, min(v) AS least FROM t0 GROUP BY k) g
+               ON t1.k = g.k AND t1.v = g.least ORDER BY 1";
+    let found = run(&lance, sql).await;
+    assert_eq!(found.rows, rows(&memory, sql).await);
+    assert!(!found.rows.is_empty() && found.explained().contains("join_keys=[k]"));
+    assert!(found.metric("rows_removed_by_dynamic_filters") > 39_000);
+
+    // A part of a group could have a sum of zero.
+    let sql = sql.replace("min(v)", "100 / sum(v)");
+    let found = run(&lance, &sql).await;
+    assert_eq!(found.rows, rows(&memory, &sql).await);
+    assert!(!found.explained().contains("join_keys="));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_keys_of_a_join_drop_no_row_that_is_needed() {
+    let (_kept, lance, memory) = keyed_sessions().await;
+    let mut sources = Vec::from(
+        [
+            "SELECT k, v FROM t0",
+            "SELECT v AS k, k AS v FROM t0",
+            "SELECT k, count(*) AS v FROM t0 GROUP BY k",
+            "SELECT count(*) AS k, k AS v FROM t0 GROUP BY k",
+            "SELECT k, count(*) AS v FROM t0 GROUP BY GROUPING SETS ((k), ())",
+            "SELECT k, v FROM t0 ORDER BY id LIMIT 1000",
+            "SELECT k, v FROM t0 UNION ALL SELECT v, k FROM t0",
+            "SELECT k, count(*) OVER (PARTITION BY v) AS v FROM t0",
+            "SELECT k, v FROM t0 WHERE k NOT IN (SELECT id FROM t1)",
+            "SELECT k, v FROM t0 WHERE k NOT IN (SELECT k FROM t0 WHERE id < 18)",
+            "SELECT k, v FROM t0 a WHERE EXISTS (SELECT 1 FROM t0 b WHERE b.id = a.k AND b.v = 1)",
+            "SELECT k, v FROM t0 a WHERE NOT EXISTS (SELECT 1 FROM t0 b WHERE b.id = a.k AND b.v = 1)",
+        ]
+        .map(str::to_owned),
+    );
+    for kind in ["INNER", "LEFT", "RIGHT", "FULL"] {
+        let from = format!("FROM t0 a {kind} JOIN t0 b ON a.k = b.id AND a.v = 1 AND b.v < 5");
+        sources.extend(["a.k, b.v", "b.id AS k, a.v"].map(|list| format!("SELECT {list} {from}")));
+    }
+    let mut filtered = 0;
+    for source in sources {
+        for (kind, on) in [
+            ("INNER", "t1.k = s.k"),
+            ("INNER", "t1.k IS NOT DISTINCT FROM s.k"),
+            ("LEFT", "t1.k = s.k AND t1.v = s.v"),
+            ("RIGHT", "t1.k = s.k"),
+        ] {
+            let sql = format!(
+                "SELECT count(*), sum(t1.id), sum(s.k), sum(s.v) FROM t1 {kind} JOIN ({source}) s ON {on}"
+            );
+            let found = run(&lance, &sql).await;
+            assert_eq!(found.rows, rows(&memory, &sql).await, "{sql}");
+            filtered += usize::from(found.explained().contains("join_keys="));
+        }
+    }
+    assert!(filtered > 20, "{filtered}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn each_step_of_a_recursive_query_joins_on_its_own_keys() {
+    let (_kept, lance, _) = keyed_sessions().await;
+    run(&lance, "SET datafusion.optimizer.join_reordering = false").await;
+    let sql = "WITH RECURSIVE path AS (
+                   SELECT CAST(1 AS BIGINT) AS id
+                   UNION ALL SELECT t0.id * 2 FROM path JOIN t0 ON path.id = t0.id
+               ) SELECT count(*), max(id) FROM path";
+    assert_eq!(rows(&lance, sql).await, ["17 65536"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn groups_of_a_sorted_key_stream_through_the_partial_aggregate_alone() {
+    let lines = batch([
+        ("k", longs((0..40_000).map(|row| row / 7))),
+        ("v", longs((0..40_000).map(|row| row % 11))),
+    ]);
+    let (_kept, lance, memory) = sessions(vec![lines]).await;
+    for (key, streaming) in [("k", 1), ("v", 0)] {
+        let sql = format!("SELECT {key}, sum(k * v), count(*) FROM t0 GROUP BY 1 ORDER BY 1");
+        let found = run(&lance, &sql).await;
+        assert_eq!(found.rows, rows(&memory, &sql).await);
+        let plan = found.explained();
+        assert_eq!(
+            plan.matches("ordering_mode=Sorted").count(),
+            streaming,
+            "{plan}"
+        );
+    }
+}
