@@ -21,7 +21,7 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::with_new_children_if_necessary;
 
-use super::{Plan, shared_build};
+use super::{Plan, projected, shared_build};
 use crate::scan::conjunct::cannot_fail;
 use crate::scan::exec::LanceScanExec;
 use crate::scan::join_keys::{JoinKeys, KeyFilter, LanceJoinKeysExec};
@@ -141,10 +141,6 @@ fn key_columns(join: &HashJoinExec) -> impl Iterator<Item = [usize; 2]> {
 
 fn index(expr: &Arc<dyn PhysicalExpr>) -> Option<usize> {
     expr.downcast_ref::<Column>().map(Column::index)
-}
-
-fn projected(projection: Option<&[usize]>, output: usize) -> Option<usize> {
-    projection.map_or(Some(output), |columns| columns.get(output).copied())
 }
 
 /// The column of the child at `position` that `output` repeats, if dropping that child's rows with

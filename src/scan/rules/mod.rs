@@ -44,6 +44,11 @@ use self::work_stealing::WorkStealing;
 
 type Plan = Arc<dyn ExecutionPlan>;
 
+/// The column that becomes `output` through a node's own `projection`, if it has one.
+fn projected(projection: Option<&[usize]>, output: usize) -> Option<usize> {
+    projection.map_or(Some(output), |columns| columns.get(output).copied())
+}
+
 /// Adds the rules to those of `state`, unless it has them.
 pub(crate) fn install(state: SessionState) -> SessionStateBuilder {
     let mut rules = state.physical_optimizers().to_vec();

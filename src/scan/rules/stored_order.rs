@@ -22,7 +22,7 @@ use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMerge
 use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
 
-use super::Plan;
+use super::{Plan, projected};
 use crate::scan::exec::{LanceScanExec, sort_keys};
 use crate::scan::ordering::Key;
 
@@ -112,17 +112,13 @@ pub(super) fn in_stored_order(plan: &Plan, keys: Vec<Key>) -> Result<Option<Plan
 
 /// The column of the last child that `plan` returns as `output`, unchanged and in the same order.
 fn input_column(plan: &Plan, output: usize) -> Option<usize> {
-    let projected = |projection: Option<&[usize]>| match projection {
-        Some(columns) => columns.get(output).copied(),
-        None => Some(output),
-    };
     if let Some(projection) = plan.downcast_ref::<ProjectionExec>() {
         let expr = &projection.expr().get(output)?.expr;
         expr.downcast_ref::<Column>().map(Column::index)
     } else if let Some(filter) = plan.downcast_ref::<FilterExec>() {
-        projected(filter.projection().as_deref())
+        projected(filter.projection().as_deref(), output)
     } else if let Some(join) = plan.downcast_ref::<HashJoinExec>() {
-        let column = projected(join.projection.as_deref())?;
+        let column = projected(join.projection.as_deref(), output)?;
         let probed = column.checked_sub(join.left().schema().fields().len());
         probed.filter(|_| *join.join_type() == JoinType::Inner)
     } else {
